@@ -1,0 +1,67 @@
+// One description of attention, for ragged and paged keys, decode and prefill, trees and MLA.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/dtype.h"
+#include "ropewalk/core/paging.h"
+#include "ropewalk/core/rotation.h"
+#include "ropewalk/core/views.h"
+
+namespace ropewalk {
+
+// Where tokens stand in their sequences. Only inline RoPE and `Mask::by_position` need it, and
+// a window over a tree.
+struct Positions {
+  Indices queries;     // [tokens]
+  Indices first_keys;  // [entries]; later keys follow one by one
+  // Without `first_keys`: the keys end with the entry's queries, or else just before them.
+  bool keys_include_queries = true;
+};
+
+struct Mask {
+  bool causal = false;
+  int32_t window = 0;  // hides keys this far back or further; 0 for none
+  // A row finds its own place among the keys from Positions. Otherwise the rows are the last keys.
+  bool by_position = false;
+  // Optional. An entry's nodes are its last keys, and its rows are the last nodes. Node x sees
+  // node y when enter[y] <= enter[x] < leave[y].
+  Indices tree_indptr;  // [entries + 1]
+  Indices tree_enter;   // [nodes]
+  Indices tree_leave;
+};
+
+// Scores are `sm_scale * k_scale * q.k`, capped if asked. LSE is base 2 and counts the sink.
+// A row with neither key nor sink gets 0 and an LSE of -inf. Rows outside every entry are left
+// as they were.
+struct AttentionParams {
+  DType dtype = DType::kFloat32;     // q and out
+  DType kv_dtype = DType::kFloat32;  // the same, or FP8 under 16-bit queries
+  int32_t num_entries = 0;
+  int32_t num_tokens = 0;
+  int32_t num_qo_heads = 0;
+  int32_t num_kv_heads = 0;
+  int32_t qk_dim = 0;
+  int32_t v_dim = 0;
+
+  Rows<const void> q;
+  Indices q_indptr;  // absent: entry i is token i
+  Pages<const void> k;
+  Pages<const void> v;  // equals `k` for MLA
+  PageTable table;
+  Rows<void> out;
+  Rows<float> lse;  // optional
+
+  float sm_scale = 1.0f;
+  float k_scale = 1.0f;
+  float v_scale = 1.0f;
+  float soft_cap = 0.0f;         // score = cap * tanh(score / cap); 0 for none
+  const float* sinks = nullptr;  // optional [num_qo_heads]: a logit that only adds to the sum
+  Mask mask;
+  Positions positions;
+  Rotation rotation;  // inline RoPE, applied to q and k as they are read; not with FP8 or MLA
+
+  ROPEWALK_INLINE int32_t GroupSize() const { return num_qo_heads / num_kv_heads; }
+};
+
+}  // namespace ropewalk

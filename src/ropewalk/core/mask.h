@@ -1,0 +1,87 @@
+// The mask: which keys each query row of a batch entry sees.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/attention_params.h"
+
+namespace ropewalk {
+
+// One batch entry. `row` below counts its query tokens from 0.
+struct Entry {
+  int32_t index = 0;
+  Span queries;
+  KeyList keys;
+};
+
+ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int entry) {
+  return p.q_indptr ? SpanOf(p.q_indptr, entry, p.num_tokens) : Span{entry, 1};
+}
+
+ROPEWALK_INLINE Entry EntryOf(const AttentionParams& p, int entry) {
+  return {entry, QueriesOf(p, entry), KeysOf(p.table, entry)};
+}
+
+// Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.
+ROPEWALK_INLINE int64_t ClampPosition(int64_t position) {
+  return Clamp<int64_t>(position, -(int64_t{1} << 60), int64_t{1} << 60);
+}
+
+ROPEWALK_INLINE int64_t QueryPosition(const AttentionParams& p, const Entry& entry, int row) {
+  return ClampPosition(p.positions.queries[entry.queries.begin + row]);
+}
+
+// Needs an entry with at least one row.
+ROPEWALK_INLINE int64_t FirstKeyPosition(const AttentionParams& p, const Entry& entry) {
+  if (p.positions.first_keys) return ClampPosition(p.positions.first_keys[entry.index]);
+  const int32_t own_keys = p.positions.keys_include_queries ? entry.queries.size : 0;
+  return QueryPosition(p, entry, 0) + own_keys - entry.keys.size;
+}
+
+struct KeyRange {
+  int32_t begin = 0;
+  int32_t end = 0;  // never below `begin`
+};
+
+// The keys that causality and the window leave to a row.
+ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Entry& entry, int row) {
+  const int64_t size = entry.keys.size;
+  const int64_t own = p.mask.by_position ? QueryPosition(p, entry, row) - FirstKeyPosition(p, entry)
+                                         : size - entry.queries.size + row;
+  const int64_t end = p.mask.causal ? Clamp<int64_t>(own + 1, 0, size) : size;
+  const int64_t begin = p.mask.window > 0 ? Clamp<int64_t>(own + 1 - p.mask.window, 0, end) : 0;
+  return {static_cast<int32_t>(begin), static_cast<int32_t>(end)};
+}
+
+// A range that holds every key which any of rows `first` to `last` sees.
+ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Entry& entry, int first,
+                                   int last) {
+  // Positions need not rise: TVM fuses the sequences that share pages into one entry.
+  if (p.mask.by_position || p.mask.tree_indptr) return {0, entry.keys.size};
+  return {RowRange(p, entry, first).begin, RowRange(p, entry, last).end};
+}
+
+// The nodes of an entry's tree, as a span of `tree_enter`; empty without a tree.
+ROPEWALK_INLINE Span TreeOf(const AttentionParams& p, const Entry& entry) {
+  if (!p.mask.tree_indptr) return {};
+  const Span nodes = SpanOf(p.mask.tree_indptr, entry.index, p.mask.tree_enter.size);
+  return nodes.size < entry.queries.size || nodes.size > entry.keys.size ? Span{} : nodes;
+}
+
+// The whole mask. For keys before the tree, which is all keys without one, `range` alone decides.
+ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Entry& entry, Span tree, int row,
+                          KeyRange range, int key) {
+  const int node = key - (entry.keys.size - tree.size);
+  if (node < 0) return range.begin <= key && key < range.end;
+  if (node >= tree.size) return false;
+  const int first_row_node = tree.size - entry.queries.size;
+  const int64_t enter = p.mask.tree_enter[tree.begin + first_row_node + row];
+  const int64_t node_enter = p.mask.tree_enter[tree.begin + node];
+  const int64_t node_leave = p.mask.tree_leave[tree.begin + node];
+  if (enter < node_enter || enter >= node_leave) return false;
+  if (p.mask.window == 0 || node < first_row_node) return true;
+  return QueryPosition(p, entry, row) - QueryPosition(p, entry, node - first_row_node) <
+         p.mask.window;
+}
+
+}  // namespace ropewalk

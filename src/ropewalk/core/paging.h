@@ -1,0 +1,91 @@
+// Page addressing: where the keys of each batch entry lie. Every index read here is clamped, so
+// bad contents give wrong numbers but never an address outside the tensors.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/limits.h"
+#include "ropewalk/core/views.h"
+
+namespace ropewalk {
+
+struct Span {
+  int32_t begin = 0;
+  int32_t size = 0;
+};
+
+// Entry `entry` of an indptr array over `total` items.
+ROPEWALK_INLINE Span SpanOf(const Indices& indptr, int entry, int32_t total) {
+  const int64_t begin = Clamp<int64_t>(indptr[entry], 0, total);
+  const int64_t end = Clamp<int64_t>(indptr[entry + 1], begin, total);
+  return {static_cast<int32_t>(begin), static_cast<int32_t>(end - begin)};
+}
+
+struct PageTable {
+  // False for ragged keys: one page of `page_size` tokens, which `indptr` cuts into entries.
+  bool paged = false;
+  int32_t num_pages = 0;
+  int32_t page_size = 0;
+  Indices indptr;  // [entries + 1], into `page_ids`
+  Indices page_ids;
+  Indices last_page_len;  // [entries]
+  // Optional, [entries] each: an entry keeps its first `sink_tokens` slots, then goes on from
+  // slot `window_start` of its page list.
+  Indices window_start;
+  Indices sink_tokens;
+};
+
+// The keys of one entry.
+struct KeyList {
+  int32_t begin = 0;  // first element of `page_ids`, or first ragged token
+  int32_t size = 0;
+  int32_t sink_tokens = 0;
+  int32_t gap = 0;  // slots skipped after the sink tokens
+
+  // Where key `key` lies in the entry's page list, counted in slots.
+  ROPEWALK_INLINE int32_t ListSlot(int32_t key) const {
+    return key < sink_tokens ? key : key + gap;
+  }
+};
+
+ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int entry) {
+  if (!table.paged) {
+    const Span tokens = SpanOf(table.indptr, entry, table.page_size);
+    return {tokens.begin, Min(tokens.size, kMaxSequenceLength)};
+  }
+  const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
+  const int64_t last = Clamp<int64_t>(table.last_page_len[entry], 0, table.page_size);
+  const int64_t used = table.num_pages == 0 ? 0 : int64_t{pages.size - 1} * table.page_size + last;
+  const auto slots = static_cast<int32_t>(Clamp<int64_t>(used, 0, kMaxSequenceLength));
+  if (!table.window_start) return {pages.begin, slots};
+  const auto start = static_cast<int32_t>(Clamp<int64_t>(table.window_start[entry], 0, slots));
+  const auto sinks = static_cast<int32_t>(Clamp<int64_t>(table.sink_tokens[entry], 0, start));
+  return {pages.begin, slots - start + sinks, sinks, start - sinks};
+}
+
+struct Slot {
+  int32_t page = 0;
+  int32_t index = 0;
+};
+
+// Locate in two halves, so that a kernel can start the page id's load long before it needs it.
+// Here `page` is still an index into `page_ids`.
+ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int32_t key) {
+  if (!table.paged) return {0, keys.begin + key};
+  const auto slot = static_cast<uint32_t>(keys.ListSlot(key));
+  const auto size = static_cast<uint32_t>(table.page_size);
+  return {keys.begin + static_cast<int32_t>(slot / size), static_cast<int32_t>(slot % size)};
+}
+
+ROPEWALK_INLINE int32_t ClampPage(const PageTable& table, int64_t page_id) {
+  return static_cast<int32_t>(Clamp<int64_t>(page_id, 0, table.num_pages - 1));
+}
+
+// Needs 0 <= key < keys.size.
+ROPEWALK_INLINE Slot Locate(const PageTable& table, const KeyList& keys, int32_t key) {
+  Slot slot = ListedSlot(table, keys, key);
+  if (table.paged) slot.page = ClampPage(table, table.page_ids[slot.page]);
+  return slot;
+}
+
+}  // namespace ropewalk

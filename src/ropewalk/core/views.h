@@ -1,0 +1,52 @@
+// Views of the caller's memory. Strides count elements, features are contiguous, and a null
+// pointer means that the tensor is absent.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/config.h"
+
+namespace ropewalk {
+
+// A vector of int32 or int64.
+struct Indices {
+  const void* data = nullptr;
+  int64_t stride = 1;
+  int32_t size = 0;
+  bool is_int64 = false;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  ROPEWALK_INLINE int64_t operator[](int64_t i) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[i * stride]
+                    : static_cast<const int32_t*>(data)[i * stride];
+  }
+};
+
+// [tokens, heads, features], or [tokens, heads] of scalars.
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  ROPEWALK_INLINE int64_t Offset(int64_t token, int64_t head) const {
+    return token * token_stride + head * head_stride;
+  }
+};
+
+// [pages, heads, slots, features]. Unpaged tokens are the slots of a single page.
+template <class T>
+struct Pages {
+  T* data = nullptr;
+  int64_t page_stride = 0;
+  int64_t head_stride = 0;
+  int64_t slot_stride = 0;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  ROPEWALK_INLINE int64_t Offset(int64_t page, int64_t head, int64_t slot) const {
+    return page * page_stride + head * head_stride + slot * slot_stride;
+  }
+};
+
+}  // namespace ropewalk

@@ -1,0 +1,48 @@
+// The CUDA back end, free of CUDA's headers. Callers have checked shapes and overlap; index
+// contents may be anything. Failures throw std::runtime_error.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "ropewalk/core/attention_params.h"
+#include "ropewalk/core/merge_params.h"
+#include "ropewalk/core/rope_params.h"
+#include "ropewalk/core/slot_params.h"
+
+namespace ropewalk::cuda {
+
+struct Stream {
+  int device = 0;
+  void* handle = nullptr;
+};
+
+// Attention needs every row of q, k, v and out to start at a multiple of this many elements.
+inline constexpr int kRowAlignment = 8;
+
+// Each queues its work and returns, and may be captured in a CUDA graph.
+void Run(const AttentionParams& params, Stream stream);
+void Run(const RopeParams& params, Stream stream);
+void Run(const MergeParams& params, Stream stream);
+void Run(const CopyPageParams& params, Stream stream);
+void Run(const MoveSlotsParams& params, Stream stream);
+void Run(const GatherSlotsParams& params, Stream stream);
+
+// Makes later work on `stream` wait for what `earlier` holds now.
+void OrderAfter(Stream stream, Stream earlier);
+bool IsCapturing(Stream stream);
+// Waits for the stream.
+void CopyToHost(void* target, const void* source, size_t bytes, Stream stream);
+
+struct Inventory {
+  std::string architectures;  // what the library was built for
+  std::vector<std::string> devices;
+  std::string problem;  // why there is no device
+};
+Inventory TakeInventory();
+
+// Device memory that this library holds, on all devices.
+size_t ScratchBytes();
+
+}  // namespace ropewalk::cuda
