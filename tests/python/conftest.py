@@ -1,0 +1,48 @@
+"""The `device` fixture and the marks that every test module shares."""
+
+import functools
+import importlib
+
+import pytest
+
+pytest.register_assert_rewrite("arrays", "reference")
+
+MARKS = {
+    "cuda": "needs a GPU",
+    "compiler": "needs TVM's compiler library",
+    "sanitize": "a tiny case that is worth running under compute-sanitizer",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+@functools.cache
+def has_gpu():
+    # Asks PyTorch and not ropewalk, so that a library which misses the GPU fails and is not skipped.
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def has_compiler():
+    try:
+        importlib.import_module("tvm.relax")
+    except Exception:  # which one depends on how TVM was cut down
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not has_gpu():
+        pytest.skip("no GPU that PyTorch can use")
+    if item.get_closest_marker("compiler") and not has_compiler():
+        pytest.skip("TVM's compiler library is absent")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
