@@ -1,0 +1,195 @@
+#include "ropewalk/core/check_indices.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "ropewalk/core/limits.h"
+#include "ropewalk/core/mask.h"
+
+namespace ropewalk {
+namespace {
+
+using std::to_string;
+
+// An index array under the name that users know it by.
+struct Array {
+  const char* name;
+  const Indices& values;
+
+  std::string Element(int64_t i) const { return name + ("[" + to_string(i) + "]"); }
+
+  [[noreturn]] void Refuse(int64_t i, const std::string& expected) const {
+    throw std::invalid_argument(Element(i) + " is " + to_string(values[i]) + ", expected " +
+                                expected);
+  }
+};
+
+std::string Range(int64_t low, int64_t high, const char* meaning) {
+  const std::string range = high < low
+                                ? "a value in a range that is empty"
+                                : "a value from " + to_string(low) + " to " + to_string(high);
+  return range + " (" + meaning + ")";
+}
+
+void CheckElement(const Array& array, int64_t i, int64_t low, int64_t high, const char* meaning) {
+  const int64_t value = array.values[i];
+  if (value < low || value > high) array.Refuse(i, Range(low, high, meaning));
+}
+
+void CheckScalar(const char* name, int64_t value, int64_t high, const char* meaning) {
+  if (value >= 0 && value <= high) return;
+  throw std::invalid_argument(name + (" is " + to_string(value)) + ", expected " +
+                              Range(0, high, meaning));
+}
+
+void CheckIndptr(const Array& indptr, int entries, int64_t total, const char* meaning) {
+  if (entries <= 0) return;
+  for (int i = 0; i <= entries; ++i) {
+    if (i > 0 && indptr.values[i] < indptr.values[i - 1]) {
+      indptr.Refuse(i, "at least " + indptr.Element(i - 1) + " = " +
+                           to_string(indptr.values[i - 1]) + " (an indptr must not fall)");
+    }
+    CheckElement(indptr, i, 0, total, meaning);
+  }
+}
+
+void CheckLength(const Array& indptr, int entry, int64_t length) {
+  if (length <= kMaxSequenceLength) return;
+  indptr.Refuse(entry + 1, "a sequence within the limit of " + to_string(kMaxSequenceLength) +
+                               " tokens, not one of " + to_string(length));
+}
+
+void CheckRaggedKeys(const PageTable& table, int entries) {
+  const Array indptr{"kv_indptr", table.indptr};
+  CheckIndptr(indptr, entries, table.page_size, "the number of keys");
+  for (int entry = 0; entry < entries; ++entry) {
+    CheckLength(indptr, entry, table.indptr[entry + 1] - table.indptr[entry]);
+  }
+}
+
+void CheckPagedKeys(const PageTable& table, int entries) {
+  const Array indptr{"page_indptr", table.indptr};
+  CheckIndptr(indptr, entries, table.page_ids.size, "the length of page_indices");
+  for (int entry = 0; entry < entries; ++entry) {
+    const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
+    CheckElement({"last_page_len", table.last_page_len}, entry, pages.size > 0 ? 1 : 0,
+                 table.page_size, "the page size");
+    if (pages.size == 0) continue;
+    const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[entry];
+    CheckLength(indptr, entry, slots);
+    for (int i = pages.begin; i < pages.begin + pages.size; ++i) {
+      CheckElement({"page_indices", table.page_ids}, i, 0, table.num_pages - 1,
+                   "the pages of the cache");
+    }
+    if (!table.window_start) continue;
+    CheckElement({"window_start", table.window_start}, entry, 0, slots,
+                 "the slots of the sequence's pages");
+    CheckElement({"sink_tokens", table.sink_tokens}, entry, 0, table.window_start[entry],
+                 "the slots before the window");
+  }
+}
+
+void CheckKeys(const PageTable& table, int entries) {
+  table.paged ? CheckPagedKeys(table, entries) : CheckRaggedKeys(table, entries);
+}
+
+void CheckTrees(const AttentionParams& p) {
+  const Mask& mask = p.mask;
+  const Array indptr{"tree_indptr", mask.tree_indptr};
+  CheckIndptr(indptr, p.num_entries, mask.tree_enter.size, "the number of tree nodes");
+  for (int index = 0; index < p.num_entries; ++index) {
+    const Entry entry = EntryOf(p, index);
+    const Span nodes = SpanOf(mask.tree_indptr, index, mask.tree_enter.size);
+    if (nodes.size == 0 || entry.queries.size == 0) continue;
+    if (TreeOf(p, entry).size == 0) {
+      indptr.Refuse(index + 1, "a tree with a node for each of its " +
+                                   to_string(entry.queries.size) +
+                                   " queries and no more than its " + to_string(entry.keys.size) +
+                                   " keys, not one of " + to_string(nodes.size) + " nodes");
+    }
+    for (int i = nodes.begin; i < nodes.begin + nodes.size; ++i) {
+      if (mask.tree_leave[i] > mask.tree_enter[i]) continue;
+      Array{"tree_leave", mask.tree_leave}.Refuse(
+          i, "more than the node's enter number " + to_string(mask.tree_enter[i]));
+    }
+  }
+}
+
+Span TokensOf(const RopeParams& p, int request) {
+  return p.request_indptr ? SpanOf(p.request_indptr, request, p.num_tokens) : Span{request, 1};
+}
+
+void CheckTablePositions(const RopeParams& p, int requests) {
+  for (int request = 0; request < requests; ++request) {
+    const int tokens = TokensOf(p, request).size;
+    if (tokens == 0) continue;
+    CheckElement({p.request_indptr ? "offsets" : "positions", p.positions}, request, 0,
+                 p.angles.num_rows - tokens, "positions that the cos/sin table has rows for");
+  }
+}
+
+void CheckCacheWrite(const RopeParams& p, int requests) {
+  const PageTable& table = p.cache.table;
+  if (p.cache.slots) {
+    for (int token = 0; token < p.num_tokens; ++token) {
+      CheckElement({"cache_loc", p.cache.slots}, token, -1,
+                   int64_t{table.num_pages} * table.page_size - 1,
+                   "the slots of the cache, or -1 for padding");
+    }
+    return;
+  }
+  CheckKeys(table, requests);
+  for (int request = 0; request < requests; ++request) {
+    const int tokens = TokensOf(p, request).size;
+    const int keys = KeysOf(table, request).size;
+    if (tokens <= keys) continue;
+    throw std::invalid_argument("page_indptr and last_page_len give sequence " +
+                                to_string(request) + " a length of " + to_string(keys) +
+                                ", expected at least its " + to_string(tokens) + " new tokens");
+  }
+}
+
+void CheckSlot(const Array& slots, int64_t i, const SlotPool& pool) {
+  CheckElement(slots, i, 0, int64_t{pool.num_pages} * pool.page_size - 1, "the slots of the cache");
+}
+
+}  // namespace
+
+void CheckIndices(const AttentionParams& p) {
+  if (p.q_indptr) {
+    CheckIndptr({"q_indptr", p.q_indptr}, p.num_entries, p.num_tokens, "the number of queries");
+  }
+  CheckKeys(p.table, p.num_entries);
+  if (p.mask.tree_indptr) CheckTrees(p);
+}
+
+void CheckIndices(const RopeParams& p) {
+  const int requests = p.request_indptr ? p.request_indptr.size - 1 : p.num_tokens;
+  if (p.request_indptr) {
+    CheckIndptr({"indptr", p.request_indptr}, requests, p.num_tokens, "the number of tokens");
+  }
+  if (p.rotation.dim > 0 && p.angles.data) CheckTablePositions(p, requests);
+  if (p.cache.k) CheckCacheWrite(p, requests);
+}
+
+void CheckIndices(const CopyPageParams& p) {
+  CheckScalar("source_page", p.source_page, p.pool.num_pages - 1, "the pages of the cache");
+  CheckScalar("target_page", p.target_page, p.pool.num_pages - 1, "the pages of the cache");
+  CheckScalar("count", p.count, p.pool.page_size, "the page size");
+}
+
+void CheckIndices(const MoveSlotsParams& p) {
+  const int sequences = p.indptr.size - 1;
+  if (sequences <= 0) return;
+  CheckIndptr({"indptr", p.indptr}, sequences, p.sources.size, "the number of moves");
+  for (int64_t i = p.indptr[0]; i < p.indptr[sequences]; ++i) {
+    CheckSlot({"sources", p.sources}, i, p.pool);
+    CheckSlot({"targets", p.targets}, i, p.pool);
+  }
+}
+
+void CheckIndices(const GatherSlotsParams& p) {
+  for (int i = 0; i < p.slots.size; ++i) CheckSlot({"slots", p.slots}, i, p.pool);
+}
+
+}  // namespace ropewalk
