@@ -21,7 +21,7 @@ def pytest_configure(config):
 
 @functools.cache
 def has_gpu():
-    # Asks PyTorch and not ropewalk, so that a library which misses the GPU fails and is not skipped.
+    # Asks PyTorch and not ropewalk, so that a library which misses the GPU fails, not skips.
     import torch
 
     return torch.cuda.is_available()

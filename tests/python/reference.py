@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+
 from arrays import to_float64
 
 # The tolerances. They follow from the number formats and never move to admit a kernel.

@@ -1,0 +1,177 @@
+"""Attention over ragged or paged keys, with no planning step and no workspace.
+
+Tensors are any DLPack tensors on one device. Index arrays are int32 or int64. Batch entry ``b``
+owns the query rows ``q_indptr[b]`` to ``q_indptr[b + 1]``; other rows are not written.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .dispatch import operators_for
+from .tensors import Tensor, as_kind_of, empty_lse
+
+Pages = Tensor | tuple[Tensor, Tensor]
+
+
+def ragged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_indptr: Tensor,
+    kv_indptr: Tensor,
+    *,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention for a batch of sequences that lie end to end.
+
+    Args:
+        q: ``[tokens, Hq, D]``.
+        k: ``[keys, Hkv, D]``.
+        v: ``[keys, Hkv, Dv]``.
+        q_indptr: ``[batch + 1]``, into ``q``.
+        kv_indptr: ``[batch + 1]``, into ``k`` and ``v``.
+        causal: An entry's rows are its last keys, and none sees a later key.
+        sm_scale: Multiplies the scores; by default ``1 / sqrt(D)``.
+        window: A row looks back over this many keys, its own included.
+        soft_cap: Scores become ``soft_cap * tanh(score / soft_cap)``.
+        sinks: float32 ``[Hq]``: a logit that joins the softmax of each head but has no value.
+        out: ``[tokens, Hq, Dv]``, to write the result into.
+        return_lse: Also return the base-2 log-sum-exp, float32 ``[tokens, Hq]``.
+
+    Returns:
+        ``out``, or ``(out, lse)``. A row that sees no key is 0, with an LSE of ``-inf``.
+    """
+    inputs = q, k, v, q_indptr, kv_indptr, causal, sm_scale, window, soft_cap, sinks
+    if out is not None:
+        return _into(operators_for(q).ragged_attention_out, inputs, out, return_lse)
+    results = operators_for(q).ragged_attention(*inputs, return_lse)
+    return results if return_lse else results[0]
+
+
+def paged_attention(
+    q: Tensor,
+    q_indptr: Tensor,
+    pages: Pages,
+    page_indptr: Tensor,
+    page_indices: Tensor,
+    last_page_len: Tensor,
+    *,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> Any:
+    """Decode, prefill or any mix of them over a paged cache that already holds the new tokens.
+
+    The other arguments and the result are those of :func:`ragged_attention`.
+
+    Args:
+        pages: ``[P, 2, Hkv, S, D]``, or a pair ``(k, v)`` of ``[P, Hkv, S, D]`` views. They have
+            the type of ``q``, or ``float8_e4m3fn`` under 16-bit queries.
+        page_indptr: ``[batch + 1]``, into ``page_indices``.
+        page_indices: The pages of each entry, in order.
+        last_page_len: ``[batch]``: the used slots of each entry's last page, 1 to ``S``.
+        k_scale: Multiplies the stored keys.
+        v_scale: Multiplies the stored values.
+    """
+    pages, v_pages = _split("paged_attention", pages)
+    keys = pages, v_pages, page_indptr, page_indices, last_page_len
+    inputs = q, q_indptr, *keys, causal, sm_scale, window, soft_cap, sinks, k_scale, v_scale
+    if out is not None:
+        return _into(operators_for(q).paged_attention_out, inputs, out, return_lse)
+    results = operators_for(q).paged_attention(*inputs, return_lse)
+    return results if return_lse else results[0]
+
+
+def mla_attention(
+    q: Tensor,
+    q_indptr: Tensor,
+    pages: Tensor,
+    page_indptr: Tensor,
+    page_indices: Tensor,
+    last_page_len: Tensor,
+    *,
+    v_head_dim: int = 512,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """:func:`paged_attention` for multi-head latent attention, in its absorbed form.
+
+    ``q`` is ``[tokens, H, D]`` and ``pages`` is ``[P, S, D]``. All heads share one key, the whole
+    row, and one value, its first ``v_head_dim`` features. ``sm_scale`` defaults to ``1 / sqrt(D)``;
+    DeepSeek's models need that of their uncompressed head size, so pass it.
+    """
+    keys = pages, page_indptr, page_indices, last_page_len
+    inputs = q, q_indptr, *keys, v_head_dim, causal, sm_scale
+    if out is not None:
+        return _into(operators_for(q).mla_attention_out, inputs, out, return_lse)
+    results = operators_for(q).mla_attention(*inputs, return_lse)
+    return results if return_lse else results[0]
+
+
+def append_paged_kv(
+    k: Tensor,
+    v: Tensor | None,
+    append_indptr: Tensor,
+    pages: Pages,
+    page_indptr: Tensor,
+    page_indices: Tensor,
+    last_page_len: Tensor,
+    *,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> None:
+    """Stores new tokens as the last keys of their entries. The page table already counts them.
+
+    ``k`` and ``v`` are ``[tokens, Hkv, D]``, and entry ``b`` owns the rows ``append_indptr[b]`` to
+    ``append_indptr[b + 1]``. For MLA's pages ``k`` is ``[tokens, D]`` and ``v`` is None.
+    ``float8_e4m3fn`` pages get ``x / scale``, saturating.
+    """
+    pages, v_pages = _split("append_paged_kv", pages)
+    table = page_indptr, page_indices, last_page_len
+    operators_for(k).append_paged_kv(k, v, append_indptr, pages, v_pages, *table, k_scale, v_scale)
+
+
+def merge_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins the ``(out, lse)`` of the same queries over two disjoint sets of keys.
+
+    LSE is base 2. A side whose LSE is ``-inf`` adds nothing. ``out`` may be ``out_a`` or ``out_b``.
+    """
+    inputs = out_a, lse_a, out_b, lse_b
+    if out is not None:
+        return _into(operators_for(out_a).merge_states_out, inputs, out, True)
+    return operators_for(out_a).merge_states(*inputs)
+
+
+def _into(run: Callable[..., None], inputs: tuple[Any, ...], out: Tensor, return_lse: bool) -> Any:
+    if not return_lse:
+        run(*inputs, out, None)
+        return out
+    lse = empty_lse(inputs[0])
+    run(*inputs, out, lse)
+    return out, as_kind_of(inputs[0], lse)
+
+
+def _split(function: str, pages: Pages) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(pages, (tuple, list)):
+        return pages, None
+    if len(pages) != 2:
+        raise ValueError(
+            f"ropewalk.{function}: pages has {len(pages)} items, expected a tensor or a (k, v) pair"
+        )
+    return pages[0], pages[1]

@@ -1,0 +1,125 @@
+"""The eager form of each operator: allocates what it returns and runs the global function.
+
+The PyTorch operators have the same names and arguments. ``*rest`` is handed on unchanged.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .kernel import Kernel
+from .tensors import Tensor, as_kind_of, empty_like, empty_lse, empty_rows, width_of
+
+_ROPE = "rotary_dim interleave rope_scale rope_theta rope_scaling"
+_TABLE = "head_size cos_sin_cache is_neox"
+_OPTIONS = "causal sm_scale window soft_cap sinks"
+_PAGE_TABLE = "page_indptr page_indices last_page_len"
+_MAX_ROTARY_DIM = 1024
+
+apply_rope_pos_ids_inplace = Kernel("apply_rope_pos_ids_inplace", f"&q &k pos_ids {_ROPE}").run
+apply_rope_inplace = Kernel("apply_rope_inplace", f"&q &k indptr offsets {_ROPE}").run
+rotary_embedding = Kernel("rotary_embedding", f"positions &query &key {_TABLE}").run
+apply_rope_with_cos_sin_cache_inplace = Kernel(
+    "apply_rope_with_cos_sin_cache_inplace",
+    f"positions &query &key {_TABLE} value &k_buffer &v_buffer k_scale v_scale cache_loc"
+    " enable_pdl",
+).run
+append_paged_kv = Kernel(
+    "append_paged_kv", f"k v append_indptr &pages &v_pages {_PAGE_TABLE} k_scale v_scale"
+).run
+ragged_attention_out = Kernel(
+    "ragged_attention", f"q k v q_indptr kv_indptr {_OPTIONS} &out &lse"
+).run
+paged_attention_out = Kernel(
+    "paged_attention",
+    f"q q_indptr pages v_pages {_PAGE_TABLE} {_OPTIONS} k_scale v_scale &out &lse",
+).run
+merge_states_out = Kernel("merge_states", "out_a lse_a out_b lse_b &out &lse").run
+
+_mla_attention = Kernel(
+    "mla_attention", f"q q_indptr pages {_PAGE_TABLE} {_OPTIONS} kv_scale &out &lse"
+).run
+_apply_rope_pos_ids = Kernel("apply_rope_pos_ids", f"q k pos_ids {_ROPE} q_out k_out").run
+_apply_rope = Kernel("apply_rope", f"q k indptr offsets {_ROPE} q_out k_out").run
+_apply_rope_with_cos_sin_cache = Kernel(
+    "apply_rope_with_cos_sin_cache", f"positions query key {_TABLE} query_out key_out"
+).run
+_cos_sin_cache = Kernel("cos_sin_cache", "rope_theta rope_scaling out").run
+
+
+def apply_rope_pos_ids(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    q_out, k_out = empty_like(q), empty_like(k)
+    _apply_rope_pos_ids(q, k, *rest, q_out, k_out)
+    return as_kind_of(q, q_out), as_kind_of(k, k_out)
+
+
+def apply_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    q_out, k_out = empty_like(q), empty_like(k)
+    _apply_rope(q, k, *rest, q_out, k_out)
+    return as_kind_of(q, q_out), as_kind_of(k, k_out)
+
+
+def apply_rope_with_cos_sin_cache(
+    positions: Tensor, query: Tensor, key: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    query_out, key_out = empty_like(query), empty_like(key)
+    _apply_rope_with_cos_sin_cache(positions, query, key, *rest, query_out, key_out)
+    return as_kind_of(query, query_out), as_kind_of(key, key_out)
+
+
+def cos_sin_cache(rotary_dim: int, max_position: int, *rest: Any) -> np.ndarray:
+    _check_size("cos_sin_cache", "rotary_dim", rotary_dim, 2, _MAX_ROTARY_DIM)
+    _check_size("cos_sin_cache", "max_position", max_position, 0, 1 << 30)
+    table = np.empty((max_position, rotary_dim), np.float32)
+    _cos_sin_cache(*rest, table)
+    return table
+
+
+def ragged_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _attend(ragged_attention_out, width_of(v), q, k, v, *rest)
+
+
+def paged_attention(
+    q: Tensor, q_indptr: Tensor, pages: Tensor, v_pages: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    width = width_of(pages if v_pages is None else v_pages)
+    return _attend(paged_attention_out, width, q, q_indptr, pages, v_pages, *rest)
+
+
+def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *tensors, v_head_dim, causal, sm_scale, return_lse = arguments
+    _check_size("mla_attention", "v_head_dim", v_head_dim, 1, width_of(tensors[0]) or 512)
+    options = causal, sm_scale, None, None, None, None
+    return _attend(_mla_attention, v_head_dim, *tensors, *options, return_lse)
+
+
+def mla_attention_out(*arguments: Any) -> None:
+    *tensors, v_head_dim, causal, sm_scale, out, lse = arguments
+    if width_of(out) not in (0, v_head_dim):
+        raise ValueError(
+            f"ropewalk.mla_attention: out is {width_of(out)} wide, "
+            f"expected v_head_dim, {v_head_dim!r}"
+        )
+    _mla_attention(*tensors, causal, sm_scale, None, None, None, None, out, lse)
+
+
+def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, lse = empty_like(out_a), empty_lse(out_a)
+    merge_states_out(out_a, *rest, out, lse)
+    return as_kind_of(out_a, out), as_kind_of(out_a, lse)
+
+
+def _attend(run: Callable[..., None], width: int, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The last of ``rest`` says whether to compute the LSE."""
+    out, lse = empty_rows(q, width), empty_lse(q) if rest[-1] else None
+    run(q, *rest[:-1], out, lse)
+    return as_kind_of(q, out), lse if lse is None else as_kind_of(q, lse)
+
+
+def _check_size(function: str, name: str, size: Any, low: int, high: int) -> None:
+    """For the sizes that we allocate by before the kernel can check them."""
+    if isinstance(size, bool) or not isinstance(size, int | np.integer):
+        raise TypeError(f"ropewalk.{function}: {name} is {size!r}, expected an int")
+    if not low <= size <= high:
+        raise ValueError(f"ropewalk.{function}: {name} is {size}, expected {low} to {high}")

@@ -1,0 +1,58 @@
+"""Calls a global function on the caller's own tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _library
+from .tensors import TorchTensor, borrow, torch
+
+# What tvm-ffi takes as it is. It also finds PyTorch's current stream.
+_READY_TYPES = frozenset({TorchTensor, type(None), bool, int, float, str})
+_count_write = torch._C._increment_version if torch else None
+
+
+class Kernel:
+    """The global function ``ropewalk.<name>``, which checks everything that DLPack tells it."""
+
+    def __init__(self, name: str, parameters: str) -> None:
+        """``parameters`` are names between spaces; a leading ``&`` marks one that is written."""
+        self._name = name
+        self._parameters = parameters.split()
+        self._written = [i for i, name in enumerate(self._parameters) if name.startswith("&")]
+        self._function: Any = None
+
+    def run(self, *arguments: Any) -> None:
+        if self._function is None:
+            self._function = _library.function(self._name)
+        if _READY_TYPES.issuperset(map(type, arguments)):
+            self._function(*arguments)
+        else:
+            self._function(*self._converted(arguments))
+        # Lets autograd notice that a tensor it has saved was changed.
+        for index in self._written:
+            if isinstance(arguments[index], TorchTensor) and _count_write:
+                _count_write((arguments[index],))
+
+    def _converted(self, arguments: tuple[Any, ...]) -> list[Any]:
+        converted = list(arguments)
+        for index, value in enumerate(arguments):
+            if type(value) in _READY_TYPES:
+                continue
+            if hasattr(value, "__dlpack__"):
+                converted[index] = self._borrow(index, value)
+            elif isinstance(value, np.generic):
+                converted[index] = value.item()
+        return converted
+
+    def _borrow(self, index: int, tensor: Any) -> Any:
+        try:
+            borrowed, writable = borrow(tensor)
+        except BufferError as error:
+            raise TypeError(f"{self._subject(index)} cannot go through DLPack: {error}") from error
+        if not writable and index in self._written:
+            raise ValueError(f"{self._subject(index)} is read-only, expected a writable tensor")
+        return borrowed
+
+    def _subject(self, index: int) -> str:
+        return f"ropewalk.{self._name}: {self._parameters[index].lstrip('&')}"

@@ -1,0 +1,145 @@
+"""Hands any DLPack tensor to a kernel without a copy, and makes outputs of the caller's kind."""
+
+import ctypes
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from .. import _library
+
+Tensor = Any  # whatever has ``__dlpack__``
+
+
+class _NoTorchTensor:
+    pass
+
+
+# tvm_ffi has imported PyTorch if it is installed, so a later import cannot be missed.
+torch: Any = sys.modules.get("torch")
+TorchTensor: Any = torch.Tensor if torch else _NoTorchTensor
+
+# From dlpack.h.
+_CPU = 1
+_READ_ONLY_FLAG = 1
+_FLAGS_OFFSET = 24  # in DLManagedTensorVersioned
+_TYPE_CODE_OFFSET = 20  # in DLManagedTensor
+_LEGACY_DEFAULT_STREAM = 1
+# NumPy holds these types through ml_dtypes, but will not export them.
+_TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10}
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def borrow(tensor: Tensor) -> tuple[Any, bool]:
+    """``tensor`` in a form that tvm-ffi takes, and whether it may be written.
+
+    Raises BufferError for a tensor that DLPack cannot describe.
+    """
+    if isinstance(tensor, np.ndarray):
+        return _borrow_array(tensor), tensor.flags.writeable
+    if isinstance(tensor, TorchTensor | tvm_ffi.Tensor):
+        return tensor, True
+    return _borrow_foreign(tensor)
+
+
+def _borrow_array(array: np.ndarray) -> Any:
+    if array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1 and array.flags.writeable:
+        return array
+    type_code = _TYPE_CODES.get(array.dtype.name)
+    if type_code is None and (array.dtype.kind not in "fiub" or not array.dtype.isnative):
+        raise BufferError(f"its dtype is {array.dtype}")
+    # An alias that NumPy is willing to export: writable, and of a type that it knows.
+    interface = {
+        "version": 3,
+        "data": (array.ctypes.data, False),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": array.dtype.str if type_code is None else f"u{array.itemsize}",
+    }
+    capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).__dlpack__()
+    if type_code is not None:
+        address = _capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET
+        ctypes.c_uint8.from_address(address).value = type_code
+    return tvm_ffi.from_dlpack(capsule)
+
+
+def _borrow_foreign(tensor: Tensor) -> tuple[tvm_ffi.Tensor, bool]:
+    device_type, device_index = tensor.__dlpack_device__()
+    ordering = {}
+    if device_type != _CPU:
+        # The owner then queues its pending work ahead of the stream that we launch on.
+        stream = tvm_ffi.get_raw_stream(tvm_ffi.Device(int(device_type), device_index))
+        ordering["stream"] = stream or _LEGACY_DEFAULT_STREAM
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 0), **ordering)
+    except TypeError:  # DLPack before 1.0
+        capsule = tensor.__dlpack__(**ordering)
+    try:
+        address = _capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET
+        flags = ctypes.c_uint64.from_address(address).value
+    except ValueError:  # an unversioned capsule, which has no flags
+        flags = 0
+    return tvm_ffi.from_dlpack(capsule), not flags & _READ_ONLY_FLAG
+
+
+def width_of(tensor: Tensor) -> int:
+    """The last dimension; 0 for what is no tensor, which the kernel will refuse by name."""
+    try:
+        return (tensor if hasattr(tensor, "shape") else borrow(tensor)[0]).shape[-1]
+    except (AttributeError, BufferError, IndexError):
+        return 0
+
+
+def empty_like(like: Tensor) -> Tensor:
+    if isinstance(like, TorchTensor):
+        return torch.empty_like(like, memory_format=torch.contiguous_format)
+    return _empty(like, (width_of(like),))
+
+
+def empty_rows(like: Tensor, width: int) -> Tensor:
+    """As ``like``, but for the last dimension."""
+    if not isinstance(like, TorchTensor):
+        return _empty(like, (width,))
+    shape = like.shape
+    if shape and shape[-1] == width:
+        return torch.empty_like(like, memory_format=torch.contiguous_format)
+    return like.new_empty((*shape[:-1], width))
+
+
+def empty_lse(like: Tensor) -> Tensor:
+    """One float32 for each row of ``like``."""
+    if isinstance(like, TorchTensor):
+        return like.new_empty(like.shape[:-1], dtype=torch.float32)
+    return _empty(like, (), "float32")
+
+
+def _empty(like: Tensor, last_dims: tuple[int, ...], dtype: str | None = None) -> Tensor:
+    if isinstance(like, np.ndarray):
+        return np.empty((*like.shape[:-1], *last_dims), dtype or like.dtype)
+    try:
+        like = borrow(like)[0]
+    except (AttributeError, BufferError):
+        return None  # the kernel will refuse ``like`` by name
+    import tvm
+
+    if like.device.dlpack_device_type() != _CPU:
+        _library.load_tvm_cuda_runtime()
+    return tvm.runtime.empty((*like.shape[:-1], *last_dims), dtype or like.dtype, like.device)
+
+
+def as_kind_of(like: Tensor, output: Tensor) -> Tensor:
+    """A filled ``output`` as a tensor of the library that made ``like``, if that can import it."""
+    if type(output) is type(like) or not isinstance(output, tvm_ffi.Tensor):
+        return output
+    if isinstance(like, tvm_ffi.Tensor):
+        return output
+    if hasattr(like, "__array_namespace__"):
+        library = like.__array_namespace__()
+    else:
+        library = sys.modules.get(type(like).__module__.partition(".")[0])
+    return library.from_dlpack(output) if hasattr(library, "from_dlpack") else output
