@@ -8,11 +8,24 @@ namespace ropewalk {
 namespace {
 
 namespace ffi = tvm::ffi;
+namespace json = ffi::json;
 
-ffi::String Info() { return ffi::json::Stringify(ffi::json::Object{{"version", ops::Version()}}); }
+ffi::String Info() {
+  const ops::BuildInfo info = ops::DescribeBuild();
+  json::Array devices;
+  for (const std::string& device : info.cuda.devices) devices.push_back(device);
+  const json::Object cpu{{"instruction_set", info.instruction_set}, {"threads", info.threads}};
+  const json::Object cuda{{"built", info.has_cuda},
+                          {"architectures", info.cuda.architectures},
+                          {"devices", devices},
+                          {"problem", info.cuda.problem},
+                          {"scratch_bytes", static_cast<int64_t>(info.scratch_bytes)}};
+  return json::Stringify(json::Object{{"version", info.version}, {"cpu", cpu}, {"cuda", cuda}});
+}
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  adapter::RegisterGlobal("ropewalk.info", "() -> str", ffi::Function::FromTyped(Info));
+  adapter::RegisterGlobal("ropewalk.info", "() -> str",
+                          ffi::Function::FromTyped(Info, "ropewalk.info"));
 }
 
 }  // namespace

@@ -1,0 +1,159 @@
+#include "ropewalk/ops/rules.h"
+
+#include <cmath>
+#include <initializer_list>
+#include <sstream>
+#include <stdexcept>
+
+#include "ropewalk/core/limits.h"
+#include "ropewalk/cuda/backend.h"
+
+namespace ropewalk::ops {
+namespace {
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void Refuse(Parts... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  throw std::invalid_argument(text.str());
+}
+
+void CheckRange(const char* what, int64_t value, int64_t low, int64_t limit) {
+  if (value < low) Refuse(what, " is ", value, ", expected at least ", low);
+  if (value > limit) Refuse(what, " is ", value, ", expected at most the limit of ", limit);
+}
+
+void CheckTokens(int64_t tokens, int64_t heads) {
+  CheckRange("the number of tokens", tokens, 0, kMaxCount);
+  CheckRange("the number of tokens times heads", tokens * heads, 0, kMaxCount);
+}
+
+void CheckScale(const char* name, float scale) {
+  if (scale > 0 && std::isnormal(scale)) return;
+  Refuse(name, " is ", scale, " in float32, expected a finite number above 0");
+}
+
+void CheckRotation(const Rotation& rotation, int head_dim) {
+  if (rotation.dim < 0 || rotation.dim % 2 != 0 || rotation.dim > head_dim) {
+    Refuse("rotary_dim is ", rotation.dim, ", expected an even width of at most the head size ",
+           head_dim);
+  }
+  CheckRange("rotary_dim", rotation.dim, 0, kMaxRotaryDim);
+}
+
+void CheckPool(int num_pages, int page_size) {
+  CheckRange("the number of pages", num_pages, 0, kMaxCount);
+  CheckRange("the page size", page_size, 1, kMaxPageSize);
+}
+
+void CheckPool(const SlotPool& pool) {
+  CheckPool(pool.num_pages, pool.page_size);
+  CheckRange("the number of heads", pool.num_heads, 1, 2 * kMaxHeads);
+  CheckRange("the head size D", pool.head_dim, 1, kMaxCount);
+}
+
+void CheckHeadDim(const char* what, int dim, int limit) {
+  if (dim > 0 && dim % kHeadDimStep == 0 && dim <= limit) return;
+  Refuse(what, " is ", dim, ", expected a multiple of ", kHeadDimStep, " up to ", limit);
+}
+
+bool IsLatent(const AttentionParams& p) {
+  return p.v.data == p.k.data && p.v.page_stride == p.k.page_stride &&
+         p.v.head_stride == p.k.head_stride && p.v.slot_stride == p.k.slot_stride &&
+         p.v_dim <= p.qk_dim;
+}
+
+void CheckHeads(const AttentionParams& p) {
+  CheckRange("the number of query heads Hq", p.num_qo_heads, 1, kMaxHeads);
+  CheckRange("the number of KV heads Hkv", p.num_kv_heads, 1, kMaxHeads);
+  if (p.num_qo_heads % p.num_kv_heads != 0) {
+    Refuse("q has ", p.num_qo_heads, " heads, expected a multiple of the ", p.num_kv_heads,
+           " KV heads");
+  }
+  const bool latent = IsLatent(p);
+  CheckHeadDim("the head size D", p.qk_dim, latent ? kMaxLatentKeyDim : kMaxHeadDim);
+  CheckHeadDim("the value head size Dv", p.v_dim, latent ? kMaxLatentValueDim : kMaxHeadDim);
+}
+
+void CheckAlignment(const char* name, const void* data, DType dtype,
+                    std::initializer_list<int64_t> strides) {
+  const int bytes = cuda::kRowAlignment * ByteSize(dtype);
+  if (reinterpret_cast<uintptr_t>(data) & (bytes - 1)) {
+    Refuse(name, " starts at address ", data, ", expected one aligned to ", bytes,
+           " bytes on CUDA");
+  }
+  for (const int64_t stride : strides) {
+    if (stride % cuda::kRowAlignment == 0) continue;
+    Refuse(name, " has a stride of ", stride, ", expected rows aligned to ", cuda::kRowAlignment,
+           " elements on CUDA");
+  }
+}
+
+void CheckAlignment(const AttentionParams& p) {
+  CheckAlignment("q", p.q.data, p.dtype, {p.q.token_stride, p.q.head_stride});
+  CheckAlignment(p.table.paged ? "pages" : "k", p.k.data, p.kv_dtype,
+                 {p.k.page_stride, p.k.head_stride, p.k.slot_stride});
+  CheckAlignment(p.table.paged ? "pages (values)" : "v", p.v.data, p.kv_dtype,
+                 {p.v.page_stride, p.v.head_stride, p.v.slot_stride});
+  CheckAlignment("out", p.out.data, p.dtype, {p.out.token_stride, p.out.head_stride});
+}
+
+}  // namespace
+
+void CheckRules(const AttentionParams& p, const Device& device) {
+  CheckHeads(p);
+  CheckTokens(p.num_tokens, p.num_qo_heads);
+  CheckRange("the number of sequences", p.num_entries, 0, kMaxSequences);
+  if (p.table.paged) CheckPool(p.table.num_pages, p.table.page_size);
+  const bool fp8 = p.kv_dtype == DType::kFloat8E4M3;
+  if (fp8 && p.dtype == DType::kFloat32) {
+    Refuse("q has dtype float32, expected float16 or bfloat16 with float8_e4m3fn pages");
+  }
+  if (!std::isfinite(p.sm_scale)) {
+    Refuse("sm_scale is ", p.sm_scale, " in float32, expected a finite number");
+  }
+  CheckScale("k_scale", p.k_scale);
+  CheckScale("v_scale", p.v_scale);
+  if (p.soft_cap != 0) CheckScale("soft_cap", p.soft_cap);
+  CheckRange("window", p.mask.window, 0, INT32_MAX);
+  CheckRotation(p.rotation, p.qk_dim);
+  if (p.rotation.dim > 0 && (fp8 || p.qk_dim > kMaxHeadDim)) {
+    Refuse("inline RoPE was asked for, expected it only without FP8 pages or MLA");
+  }
+  if (device.is_cuda) CheckAlignment(p);
+}
+
+void CheckRules(const RopeParams& p, const Device&) {
+  CheckRange("the number of query heads Hq", p.num_qo_heads, 0, kMaxHeads);
+  CheckRange("the number of KV heads Hkv", p.num_kv_heads, 0, kMaxHeads);
+  CheckRange("the head size D", p.head_dim, 1, kMaxCount);
+  CheckTokens(p.num_tokens, Max(p.num_qo_heads, p.num_kv_heads));
+  CheckRotation(p.rotation, p.head_dim);
+  if (p.request_indptr) {
+    CheckRange("the number of sequences", p.request_indptr.size - 1, 0, kMaxSequences);
+  }
+  if (!p.cache.k) return;
+  CheckPool(p.cache.table.num_pages, p.cache.table.page_size);
+  CheckScale("k_scale", p.cache.k_scale);
+  CheckScale("v_scale", p.cache.v_scale);
+}
+
+void CheckRules(const MergeParams& p, const Device&) {
+  CheckRange("the number of heads", p.num_heads, 0, kMaxHeads);
+  CheckRange("the head size D", p.head_dim, 1, kMaxCount);
+  CheckTokens(p.num_tokens, p.num_heads);
+}
+
+void CheckRules(const CopyPageParams& p, const Device&) { CheckPool(p.pool); }
+
+void CheckRules(const MoveSlotsParams& p, const Device&) {
+  CheckPool(p.pool);
+  CheckRange("the number of sequences", p.indptr.size - 1, 0, kMaxSequences);
+}
+
+void CheckRules(const GatherSlotsParams& p, const Device&) {
+  CheckPool(p.pool);
+  CheckTokens(p.slots.size, p.pool.num_heads);
+}
+
+}  // namespace ropewalk::ops

@@ -1,0 +1,16 @@
+// The sizes, scales and alignments that the kernels take. No tensor is read.
+#pragma once
+
+#include "ropewalk/ops/run.h"
+
+namespace ropewalk::ops {
+
+// Each throws std::invalid_argument.
+void CheckRules(const AttentionParams& p, const Device& device);
+void CheckRules(const RopeParams& p, const Device& device);
+void CheckRules(const MergeParams& p, const Device& device);
+void CheckRules(const CopyPageParams& p, const Device& device);
+void CheckRules(const MoveSlotsParams& p, const Device& device);
+void CheckRules(const GatherSlotsParams& p, const Device& device);
+
+}  // namespace ropewalk::ops
