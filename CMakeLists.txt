@@ -23,6 +23,9 @@ include(3rdparty/cuda.cmake)
 find_package(Threads REQUIRED)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>")  # misfires inside std::string
+endif()
 if(ROPEWALK_SANITIZE)
   set(sanitize -fsanitize=${ROPEWALK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitize}>")

@@ -79,9 +79,15 @@ auto ScalarOf(const TVMFFIAny& value) {
   }
 }
 
+template <Kind kKind, bool kWritten>
+auto PointerOf(const Layout& layout) {
+  using Element = std::conditional_t<kKind == Kind::kFloat32, float, void>;
+  return static_cast<std::conditional_t<kWritten, Element, const Element>*>(layout.data);
+}
+
 template <const Signature& kSignature, size_t kIndex>
 decltype(auto) Unpack(const Arguments& arguments) {
-  constexpr const Parameter& kParameter = kSignature.parameters[kIndex];
+  constexpr Parameter kParameter = kSignature.parameters[kIndex];
   const TVMFFIAny& value = arguments.values[kIndex];
   const Layout& layout = arguments.layouts[kIndex];
   if constexpr (kParameter.kind == Kind::kIndex) {
@@ -91,16 +97,14 @@ decltype(auto) Unpack(const Arguments& arguments) {
       return layout;
     }
   } else if constexpr (kParameter.IsTensor()) {
-    using Element = std::conditional_t<kParameter.kind == Kind::kFloat32, float, void>;
-    using Access = std::conditional_t<kParameter.written, Element, const Element>;
-    return static_cast<Access*>(layout.data);
+    return PointerOf<kParameter.kind, kParameter.written>(layout);
   } else if constexpr (kParameter.kind == Kind::kAny) {
     return tvm::ffi::AnyView::CopyFromTVMFFIAny(value);
   } else if constexpr (kParameter.kind == Kind::kStr) {
     return StringOf(value);
   } else if constexpr (kParameter.optional) {
-    using Optional = std::optional<decltype(ScalarOf<kParameter.kind>(value))>;
-    return value.type_index == kTVMFFINone ? Optional() : ScalarOf<kParameter.kind>(value);
+    const std::optional scalar = ScalarOf<kParameter.kind>(value);
+    return value.type_index == kTVMFFINone ? std::nullopt : std::optional(scalar);
   } else {
     return ScalarOf<kParameter.kind>(value);
   }

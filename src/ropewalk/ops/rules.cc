@@ -2,21 +2,13 @@
 
 #include <cmath>
 #include <initializer_list>
-#include <sstream>
-#include <stdexcept>
 
 #include "ropewalk/core/limits.h"
 #include "ropewalk/cuda/backend.h"
+#include "ropewalk/ops/refuse.h"
 
 namespace ropewalk::ops {
 namespace {
-
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void Refuse(Parts... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  throw std::invalid_argument(text.str());
-}
 
 void CheckRange(const char* what, int64_t value, int64_t low, int64_t limit) {
   if (value < low) Refuse(what, " is ", value, ", expected at least ", low);
@@ -26,11 +18,6 @@ void CheckRange(const char* what, int64_t value, int64_t low, int64_t limit) {
 void CheckTokens(int64_t tokens, int64_t heads) {
   CheckRange("the number of tokens", tokens, 0, kMaxCount);
   CheckRange("the number of tokens times heads", tokens * heads, 0, kMaxCount);
-}
-
-void CheckScale(const char* name, float scale) {
-  if (scale > 0 && std::isnormal(scale)) return;
-  Refuse(name, " is ", scale, " in float32, expected a finite number above 0");
 }
 
 void CheckRotation(const Rotation& rotation, int head_dim) {
@@ -100,6 +87,11 @@ void CheckAlignment(const AttentionParams& p) {
 
 }  // namespace
 
+void CheckScale(const char* name, float scale) {
+  if (scale > 0 && std::isnormal(scale)) return;
+  Refuse(name, " is ", scale, " in float32, expected a finite number above 0");
+}
+
 void CheckRules(const AttentionParams& p, const Device& device) {
   CheckHeads(p);
   CheckTokens(p.num_tokens, p.num_qo_heads);
@@ -136,6 +128,10 @@ void CheckRules(const RopeParams& p, const Device&) {
   CheckPool(p.cache.table.num_pages, p.cache.table.page_size);
   CheckScale("k_scale", p.cache.k_scale);
   CheckScale("v_scale", p.cache.v_scale);
+  if (p.cache.dtype != DType::kFloat8E4M3 && (p.cache.k_scale != 1 || p.cache.v_scale != 1)) {
+    Refuse("k_scale is ", p.cache.k_scale, " and v_scale ", p.cache.v_scale,
+           ", expected no scales for a cache that is not float8_e4m3fn");
+  }
 }
 
 void CheckRules(const MergeParams& p, const Device&) {

@@ -6,6 +6,7 @@
 namespace ropewalk::ops {
 
 // Each throws std::invalid_argument.
+void CheckScale(const char* name, float scale);
 void CheckRules(const AttentionParams& p, const Device& device);
 void CheckRules(const RopeParams& p, const Device& device);
 void CheckRules(const MergeParams& p, const Device& device);
