@@ -1,0 +1,1 @@
+"""ropewalk timed beside its peers on one GPU. See benchmarks/README.md."""

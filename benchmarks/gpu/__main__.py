@@ -1,0 +1,144 @@
+"""Time ropewalk beside the read floor, FlashInfer, cuDNN and TVM's stock kernels."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import os
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+
+from . import render, tables, timing
+from .rows import LAYERS, Catalog, Row
+from .targets import GROUPS
+
+PEERS = ("floor", "flashinfer", "cudnn", "tvm")
+OURS = ("ropewalk", "baseline")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
+    add("--groups", nargs="+", choices=GROUPS, default=GROUPS, metavar="G", help="of %(choices)s")
+    add("--rows", type=re.compile, default="", help="only rows whose 'GROUP NAME' matches this")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    add("--layers", type=int, default=LAYERS, help="layers of a cache (default: %(default)s)")
+    add("--no-chart", action="store_true", help="leave the chart to benchmarks.gpu.render")
+    add("--list", action="store_true", help="name the rows and run nothing")
+    add("--resume", action="store_true", help="keep the rows that OUT/results.json has")
+    add("--dry-run", action="store_true", help="check ropewalk's rows on the CPU, at tiny sizes")
+    args = parser.parse_args()
+    if args.layers < 1:
+        parser.error(f"--layers is {args.layers}, expected at least 1")
+    if args.dry_run or args.list:
+        args.device, args.peers = torch.device("cpu"), []
+    elif torch.cuda.is_available():
+        args.device = torch.device("cuda", 0)
+    else:
+        parser.error("PyTorch sees no GPU; --dry-run checks the rows on the CPU")
+    return args
+
+
+def start_run(args: argparse.Namespace) -> dict[str, Any]:
+    info = json.loads(tvm.get_global_func("ropewalk.info")())
+    versions = {"ropewalk": info["version"], "TVM": tvm.__version__, "PyTorch": torch.__version__}
+    device = "CPU dry run at tiny sizes"
+    if not args.dry_run:
+        device = torch.cuda.get_device_name()
+        versions |= {"CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
+    if "flashinfer" in args.peers and importlib.util.find_spec("flashinfer"):
+        versions["FlashInfer"] = importlib.metadata.version("flashinfer-python")
+    command = shlex.join(["python", "-m", "benchmarks.gpu", *sys.argv[1:]])
+    command = re.sub(r" --out[ =]\S+", "", command)
+    return {"device": device, "versions": versions, "command": command, "rows": [], "faults": {}}
+
+
+def save(run: dict[str, Any], path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(run, indent=1) + "\n")
+    partial.replace(path)
+
+
+def measure_row(row: Row, args: argparse.Namespace, faults: dict[str, str]) -> dict[str, Any]:
+    start = time.monotonic()
+    torch.manual_seed(0)
+    record: dict[str, Any] = {"group": row.group, "name": row.name, "work": row.work}
+    left_out: dict[str, timing.Result] = {}
+    for name in row.builders or ["ropewalk"]:
+        if name in faults:
+            left_out[name] = {"status": "failed", "reason": faults[name]}
+        elif name.split("/")[0] not in (*OURS, *args.peers):
+            left_out[name] = {"status": "skipped"}
+    if row.scratch is not None and not left_out:
+        try:
+            record["scratch_bytes"] = row.scratch()
+        except Exception as error:
+            left_out["ropewalk"] = timing.failure("ropewalk", error, args.device)
+    builders = {name: build for name, build in row.builders.items() if name not in left_out}
+    record["results"] = timing.measure(builders, row.dtype, args.device) | left_out
+    record["seconds"] = round(time.monotonic() - start, 2)
+    return record
+
+
+def restart_without(
+    lost: timing.DeviceLostError, row: Row, run: dict[str, Any], path: Path
+) -> None:
+    """Only a new process can use the GPU again. It spares the group the kernel that faulted."""
+    faults = run["faults"].setdefault(row.group, {})
+    faults[lost.contender] = f"it faulted in the row {row.name}: {lost}"
+    save(run, path)
+    print(f"{row.group} {row.name}: {lost.contender} faulted; restarting", flush=True)
+    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--resume"])
+
+
+def main() -> int:
+    args = parse_arguments()
+    path = args.out / "results.json"
+    run = json.loads(path.read_text()) if args.resume and path.exists() else start_run(args)
+    done = {(row["group"], row["name"]) for row in run["rows"]}
+    told: set[tuple[str, str]] = set()
+    for row in Catalog(args.device, args.dry_run, args.layers).rows():
+        label = f"{row.group} {row.name}"
+        if row.group not in args.groups or not args.rows.search(label):
+            continue
+        if args.list:
+            print(label)
+        if args.list or (row.group, row.name) in done:
+            continue
+        args.out.mkdir(parents=True, exist_ok=True)
+        if run["rows"] and run["rows"][-1]["group"] != row.group:
+            torch.cuda.empty_cache()  # TVM's caches do not draw on PyTorch's pool
+        try:
+            record = measure_row(row, args, run["faults"].get(row.group, {}))
+        except timing.DeviceLostError as lost:
+            restart_without(lost, row, run, path)
+        run["rows"].append(record)
+        save(run, path)
+        print(tables.line(record), flush=True)
+        for name, reason in tables.problems(record):
+            if (name, reason) not in told:
+                print(f"  {name} {reason}", flush=True)
+            told.add((name, reason))
+    if args.list:
+        return 0
+    if not run["rows"]:
+        sys.exit("no row was selected; --list names them")
+    with_chart = not (args.dry_run or args.no_chart) and importlib.util.find_spec("matplotlib")
+    render.render([path], args.out / "tables.md", args.out / "chart.svg" if with_chart else None)
+    print(f"{sum(row['seconds'] for row in run['rows']):.0f} s in rows; results in {args.out}")
+    ours = [r for row in run["rows"] for name, r in row["results"].items() if name in OURS]
+    return int(any(result["status"] != "ok" for result in ours))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,188 @@
+"""Steps through TVM's real paged KV cache: RoPE, append, attention and the host's work."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import tvm
+from tvm_ffi import Shape
+
+import ropewalk
+
+from . import reference
+from .peers import stock
+from .shapes import LLAMA, PAGE_SIZE
+from .timing import Step, synchronize
+
+HEADS = LLAMA
+QKV_HEADS = (HEADS.qo, HEADS.kv, HEADS.kv)
+SCALE = HEADS.size**-0.5
+CHUNK = 8192
+ROOM_FOR_STEPS = 4096  # tokens
+
+
+@functools.cache
+def builtin(name: str) -> Any:
+    return tvm.get_global_func(f"vm.builtin.{name}")
+
+
+@dataclass(frozen=True)
+class History:
+    """What a cache holds before the timed step: sequence i has `lengths[i]` tokens."""
+
+    lengths: tuple[int, ...]
+    layers: int
+    forked: bool = False  # all sequences are forks of one
+    layer_window: int | None = None
+    sequence_window: int | None = None
+
+
+class FilledCache:
+    def __init__(self, history: History, device: torch.device, on_stock: bool = False) -> None:
+        self.history, self.device = history, device
+        filled = threading.Event()
+        self.raw = self._create(filled if on_stock else None)
+        # Sequence i starts at row i of one random tensor, so no two hold the same keys.
+        self.tokens = self._random_qkv(max(history.lengths) + len(history.lengths))
+        if history.forked:
+            parent = len(history.lengths)
+            self._fill(parent, self._past(0))
+            for child in range(parent):
+                builtin("kv_state_fork_sequence")(self.raw, parent, child, -1)
+        else:
+            for sequence in range(len(history.lengths)):
+                self._fill(sequence, self._past(sequence))
+        filled.set()
+
+    def step(self, new: dict[int, int], parents: Sequence[int] | None = None) -> Step:
+        """Sequence i takes `new[i]` tokens, a tree if `parents` is given. Each run is undone."""
+        qkv = self._random_qkv(sum(new.values()))
+        out = qkv.new_full((len(qkv), HEADS.qo, HEADS.size), math.nan)
+
+        def run() -> float:
+            micros = self._forward(new, qkv, out, parents)
+            if parents is not None:
+                commit = builtin("attention_kv_cache_commit_accepted_token_tree_nodes")
+                commit(self.raw, Shape(list(new)), Shape([-1] * len(new)))
+            elif self.history.sequence_window is None:  # a window keeps the length by itself
+                for sequence, count in new.items():
+                    builtin("kv_state_popn")(self.raw, sequence, count)
+            return micros
+
+        def error() -> float:
+            sequences, counts = list(new), list(new.values())
+            parts = zip(sequences, qkv.split(counts), out.split(counts), strict=True)
+            chosen = reference.sample(len(new), 3)
+            errors = [self._error(*part, parents) for i, part in enumerate(parts) if i in chosen]
+            return max(errors) if out.isfinite().all() else math.inf
+
+        return Step(run, error)
+
+    def _create(self, stock_filled: threading.Event | None) -> Any:
+        history = self.history
+        batch = len(history.lengths) + 1
+        held = history.lengths[0] if history.forked else sum(history.lengths)
+        capacity = held + 2 * batch * PAGE_SIZE + ROOM_FOR_STEPS
+        if stock_filled is not None:
+            sizes = (batch, capacity, CHUNK)
+            return stock.create_cache(HEADS, history.layers, sizes, stock_filled.is_set)
+        window = {"attn_kind": "mha_sliding", "layer_sliding_window_size": history.layer_window}
+        return ropewalk.create_paged_kv_cache(
+            num_layers=history.layers,
+            num_qo_heads=HEADS.qo,
+            num_kv_heads=HEADS.kv,
+            head_dim=HEADS.size,
+            dtype=HEADS.dtype,
+            device=self.device.type,
+            max_batch_size=batch,
+            max_total_seq_len=capacity,
+            prefill_chunk_size=CHUNK,
+            support_sliding_window=history.sequence_window is not None,
+            rope_mode="normal",
+            rope_theta=reference.ROPE_THETA,
+            **(window if history.layer_window else {}),
+        )
+
+    def _random_qkv(self, tokens: int) -> torch.Tensor:
+        dtype = getattr(torch, HEADS.dtype)
+        return torch.randn(tokens, sum(QKV_HEADS), HEADS.size, dtype=dtype, device=self.device)
+
+    def _past(self, sequence: int) -> torch.Tensor:
+        start = 0 if self.history.forked else sequence
+        return self.tokens[start : start + self.history.lengths[sequence]]
+
+    def _fill(self, sequence: int, past: torch.Tensor) -> None:
+        builtin("kv_state_add_sequence")(self.raw, sequence)
+        if window := self.history.sequence_window:
+            slide = builtin("attention_kv_cache_enable_sliding_window_for_seq")
+            slide(self.raw, sequence, window, 0)
+        for start in range(0, len(past), CHUNK):
+            qkv = past[start : start + CHUNK]
+            self._forward({sequence: len(qkv)}, qkv, qkv.new_empty(len(qkv), HEADS.qo, HEADS.size))
+
+    def _forward(
+        self,
+        new: dict[int, int],
+        qkv: torch.Tensor,
+        out: torch.Tensor,
+        parents: Sequence[int] | None = None,
+    ) -> float:
+        """Wall microseconds a layer, from an idle device until it is idle again."""
+        begin, end = builtin("kv_state_begin_forward"), builtin("kv_state_end_forward")
+        attend = builtin("attention_kv_cache_attention_with_fused_qkv")
+        shapes = [Shape(list(new)), Shape(list(new.values()))]
+        shapes += [] if parents is None else [Shape(parents)]
+        cache, layers = self.raw, self.history.layers
+        source, target = tvm.runtime.from_dlpack(qkv), tvm.runtime.from_dlpack(out)
+        synchronize(self.device)
+        start = time.perf_counter()
+        begin(cache, *shapes)
+        for layer in range(layers):
+            attend(cache, layer, SCALE, source, target)
+        end(cache)
+        synchronize(self.device)
+        return (time.perf_counter() - start) * 1e6 / layers
+
+    def _error(
+        self, sequence: int, qkv: torch.Tensor, out: torch.Tensor, parents: Sequence[int] | None
+    ) -> float:
+        history, past = self.history, self._past(sequence)
+        if history.sequence_window:
+            past = past[-history.sequence_window :]
+        paths: list[list[int]] = []  # the new tokens that each new token sees
+        for node, parent in enumerate(range(-1, len(qkv) - 1) if parents is None else parents):
+            paths.append([*paths[parent], node] if parent >= 0 else [node])
+        rows = reference.sample(len(qkv), 8)
+        visible = torch.zeros(len(rows), len(past) + len(qkv), dtype=torch.bool)
+        for i, row in enumerate(rows):
+            visible[i, : len(past)] = True
+            visible[i, [len(past) + node for node in paths[row]]] = True
+        new_positions = torch.tensor([len(past) + len(path) - 1 for path in paths])
+        positions = torch.cat([torch.arange(len(past)), new_positions])
+        if history.layer_window:
+            visible &= new_positions[rows, None] - positions < history.layer_window
+        q = reference.rope(qkv[rows, : HEADS.qo], new_positions[rows].to(self.device))
+        k, v = torch.cat([past[:, HEADS.qo :], qkv[:, HEADS.qo :]]).chunk(2, 1)
+        k = reference.rope(k, positions.to(self.device))
+        expected = reference.attention(q, k, v, visible.to(self.device), SCALE)
+        return reference.worst_error(out, rows, expected)
+
+
+def scratch_bytes(batch: int, tokens: int, device: torch.device) -> int:
+    """The scratch that ropewalk holds after prefills, a decode and a mixed step of this size."""
+    even = History((tokens // batch,) * batch, layers=1)
+    skewed = History((tokens // 2, *(tokens // 2 // (batch - 1),) * (batch - 1)), layers=1)
+    decodes = dict.fromkeys(range(batch), 1)
+    for history in (even, skewed):
+        cache = FilledCache(history, device)
+        for new in (decodes, decodes | {0: min(2048, tokens // batch)}):
+            cache.step(new).run()
+    return json.loads(tvm.get_global_func("ropewalk.info")())["cuda"]["scratch_bytes"]

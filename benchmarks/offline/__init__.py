@@ -1,0 +1,1 @@
+"""Tools that prepare a run on a GPU host without network."""
