@@ -20,9 +20,9 @@ import tvm
 from . import render, tables, timing
 from .rows import LAYERS, Catalog, Row
 from .targets import GROUPS
+from .timing import OURS
 
 PEERS = ("floor", "flashinfer", "cudnn", "tvm")
-OURS = ("ropewalk", "baseline")
 
 
 def parse_arguments() -> argparse.Namespace:

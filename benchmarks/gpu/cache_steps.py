@@ -71,7 +71,7 @@ class FilledCache:
             micros = self._forward(new, qkv, out, parents)
             if parents is not None:
                 commit = builtin("attention_kv_cache_commit_accepted_token_tree_nodes")
-                commit(self.raw, Shape(list(new)), Shape([-1] * len(new)))
+                commit(self.raw, Shape(tuple(new)), Shape((-1,) * len(new)))
             elif self.history.sequence_window is None:  # a window keeps the length by itself
                 for sequence, count in new.items():
                     builtin("kv_state_popn")(self.raw, sequence, count)
@@ -138,8 +138,8 @@ class FilledCache:
         """Wall microseconds a layer, from an idle device until it is idle again."""
         begin, end = builtin("kv_state_begin_forward"), builtin("kv_state_end_forward")
         attend = builtin("attention_kv_cache_attention_with_fused_qkv")
-        shapes = [Shape(list(new)), Shape(list(new.values()))]
-        shapes += [] if parents is None else [Shape(parents)]
+        shapes = [Shape(tuple(new)), Shape(tuple(new.values()))]
+        shapes += [] if parents is None else [Shape(tuple(parents))]
         cache, layers = self.raw, self.history.layers
         source, target = tvm.runtime.from_dlpack(qkv), tvm.runtime.from_dlpack(out)
         synchronize(self.device)

@@ -59,11 +59,13 @@ def draw(rows: list[Row], device: str, path: Path) -> None:
     decode.set(title="Decode (batch x length)", xlabel="TB/s of keys and values; more is faster")
     _panel(prefill, named(PREFILL_ROWS, "prefill", "paged-prefill"), "flops", 0)
     prefill.set(title="Causal and paged prefill", xlabel="TFLOP/s; more is faster")
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes in (decode, prefill):
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False
+    )
     figure.suptitle(f"{device}, fp16, 32/8 heads of 128")
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "ropewalk"}):

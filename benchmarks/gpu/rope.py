@@ -37,7 +37,7 @@ class RopeInputs:
         self.table = torch.cat([angles.cos(), angles.sin()], -1).float()
         self.rows = reference.sample(tokens, 64)
 
-    def table_arguments(self, i: int) -> tuple[Any, ...]:
+    def table_arguments(self, i: int) -> tuple[Any, Any, Any, int, Any]:
         q, k = self.q[i].flatten(1), self.k[i].flatten(1)
         return self.positions, q, k, self.heads.size, self.table
 
@@ -75,7 +75,8 @@ def with_cache_write(x: RopeInputs, fused: bool) -> Kernel:
     indptr = torch.arange(tokens + 1, dtype=torch.int32, device=x.device)
     buffers = x.v.new_zeros(2, tokens * PAGE_SIZE, x.heads.kv, x.heads.size)
     as_pages = tuple(half.unflatten(0, (tokens, PAGE_SIZE)).transpose(1, 2) for half in buffers)
-    write = ropewalk.FusedSetKVBufferArg(x.v.flatten(1), *buffers.flatten(2), None, None, slots)
+    k_buffer, v_buffer = buffers.flatten(2)
+    write = ropewalk.FusedSetKVBufferArg(x.v.flatten(1), k_buffer, v_buffer, None, None, slots)
 
     def run(i: int) -> None:
         ropewalk.apply_rope_with_cos_sin_cache_inplace(

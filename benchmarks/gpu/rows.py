@@ -163,23 +163,21 @@ class Catalog:
         builders = {"ropewalk": self._ours_alone(fp8), "baseline": self._ours_alone(plain)}
         yield Row("fp8", "64 x 4k", builders, work={"bytes": fp8.kv_bytes})
 
-    def _rope_inputs(self, heads: Heads, tokens: int) -> Callable[[], rope.RopeInputs]:
-        return functools.cache(partial(rope.RopeInputs, heads, self._size(tokens), self.device))
+    def _rope_row(self, heads: Heads, form: str, tokens: int) -> Row:
+        call = rope.from_table if form == "table" else rope.from_positions
+        inputs = functools.cache(partial(rope.RopeInputs, heads, self._size(tokens), self.device))
+        builders = {
+            "ropewalk": lambda: call(inputs(), ropewalk),
+            "flashinfer": lambda: call(inputs(), flashinfer.package()),
+        }
+        work = {"bytes": rope.bytes_moved(heads, self._size(tokens))}
+        return Row("rope", _named(heads, f"{tokens:,} from {form}"), builders, heads.dtype, work)
 
     def _rope_rows(self) -> Iterator[Row]:
-        forms = {"table": rope.from_table, "positions": rope.from_positions}
-        cases = [(LLAMA, form, tokens) for form in forms for tokens in (1, 64, K, 8 * K)]
-        for heads, form, tokens in [*cases, (OTHERS[0], "table", K)]:
-            call, inputs = forms[form], self._rope_inputs(heads, tokens)
-            builders = {
-                "ropewalk": lambda call=call, x=inputs: call(x(), ropewalk),
-                "flashinfer": lambda call=call, x=inputs: call(x(), flashinfer.package()),
-            }
-            name = _named(heads, f"{tokens:,} from {form}")
-            yield Row(
-                "rope", name, builders, heads.dtype, {"bytes": rope.bytes_moved(heads, tokens)}
-            )
-        inputs = self._rope_inputs(LLAMA, 64)
+        for form in ("table", "positions"):
+            yield from (self._rope_row(LLAMA, form, tokens) for tokens in (1, 64, K, 8 * K))
+        yield self._rope_row(OTHERS[0], "table", K)
+        inputs = functools.cache(partial(rope.RopeInputs, LLAMA, self._size(64), self.device))
         builders = {
             "ropewalk": lambda: rope.with_cache_write(inputs(), fused=True),
             "baseline": lambda: rope.with_cache_write(inputs(), fused=False),
@@ -216,7 +214,7 @@ class Catalog:
             history = History(self._sizes(lengths), self._layers_that_fit(sum(lengths)))
             new = dict.fromkeys(range(len(history.lengths)), 1)
             after_append = tuple(length + 1 for length in history.lengths)
-            builders = {
+            builders: Builders = {
                 "ropewalk": self._cache_step(history, new),
                 "baseline": self._ours_alone(Attention(LLAMA, (1,) * len(new), after_append)),
                 "tvm": self._cache_step(dataclasses.replace(history, layers=8), new, on_stock=True),

@@ -21,6 +21,8 @@ MAX_GRAPH_CALLS = 256
 SLOW_MICROS = 5000  # a call slower than this is timed once
 # Relative error in norm. It tells right from wrong; the tests hold the kernels to much less.
 TOLERANCE = {"float16": 5e-3, "bfloat16": 2e-2}
+PEER_TOLERANCE = 2e-2  # coarse RoPE angles do not put a peer out of the race
+OURS = ("ropewalk", "baseline")
 
 Result = dict[str, Any]
 Sampler = Callable[[], Callable[[], float]]  # starts a measurement; the result reads it later
@@ -202,7 +204,8 @@ def measure(builders: Builders, dtype: str, device: torch.device) -> dict[str, R
         except Exception as error:
             results[name] = failure(name, error, device)
             continue
-        right = all(error <= TOLERANCE[dtype] for error in errors)
+        tolerance = TOLERANCE[dtype] if name in OURS else PEER_TOLERANCE
+        right = all(error <= tolerance for error in errors)
         results[name] = {"status": "ok" if right else "wrong"}
         if errors:
             results[name]["error"] = max(errors) if all(map(math.isfinite, errors)) else None

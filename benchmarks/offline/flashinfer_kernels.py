@@ -36,8 +36,8 @@ class Module:
 def modules() -> Iterator[Module]:
     """The modules, those of the main rows first."""
     import torch
-    from flashinfer.jit import rope, xqa
-    from flashinfer.jit.attention import modules as attention
+    from flashinfer.jit import rope, xqa  # type: ignore[import-not-found]
+    from flashinfer.jit.attention import modules as attention  # type: ignore[import-not-found]
 
     def variant(heads: Heads) -> tuple[Any, ...]:
         dtype = getattr(torch, heads.dtype)

@@ -73,8 +73,8 @@ def create_cache(
         raise NotImplementedError("no row needs this slot of TVM's cache")
 
     create = tvm.get_global_func("vm.builtin.paged_attention_kv_cache_create")
-    shapes = (Shape([*sizes, PAGE_SIZE, 0]), Shape([0, layers]))
-    layout = (heads.qo, heads.kv, heads.size, heads.size, Shape([0] * layers), False)
+    shapes = (Shape((*sizes, PAGE_SIZE, 0)), Shape((0, layers)))
+    layout = (heads.qo, heads.kv, heads.size, heads.size, Shape((0,) * layers), False)
     rope = (1, 1.0, ROPE_THETA, None)
     like = tvm.runtime.empty((), heads.dtype, tvm.cuda())
     attend = (once_filled("ragged"), once_filled("prefill"), ["tirx", module["decode"]])
