@@ -1,0 +1,127 @@
+// Cuts an attention call into tasks. Nothing chosen here changes the bits: see row_block.h.
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "ropewalk/cpu/executor.h"
+#include "ropewalk/cpu/scratch.h"
+
+namespace ropewalk::cpu {
+namespace {
+
+// Enough that the threads finish at about the same time.
+constexpr int kTasksPerThread = 4;
+// Keeps a block's queries and sums within a core's second-level cache.
+constexpr int kBlockBytes = 384 << 10;
+
+struct EntryPlan {
+  Entry entry;
+  Pieces pieces;
+  int rows = 0;
+  double head_cost = 0;  // rough nanoseconds for one KV head
+  int block_rows = 0;
+  int blocks = 0;           // for each KV head
+  int tasks_per_block = 1;  // 1, or the number of pieces
+  int64_t first_task = 0;
+  // If the pieces are tasks: where the first block's states and counter are.
+  int64_t first_state = 0;
+  int64_t first_counter = 0;
+};
+
+double HeadCost(const AttentionParams& p, const EntryPlan& plan) {
+  constexpr double kProductsPerNanosecond = 48, kReadsPerNanosecond = 8, kKeysPerRowSetUp = 32;
+  const double keys = Min(plan.pieces.length * plan.pieces.count, plan.entry.keys.size);
+  const double products = plan.rows * (keys + kKeysPerRowSetUp);
+  return (p.qk_dim + p.v_dim) * (products / kProductsPerNanosecond + keys / kReadsPerNanosecond);
+}
+
+class Schedule {
+ public:
+  Schedule(const AttentionParams& p, const ThreadPool& pool) : p_(p) {
+    double cost = 0;
+    plans_.reserve(p.num_entries);
+    for (int index = 0; index < p.num_entries; ++index) {
+      const Entry entry = EntryOf(p, index);
+      if (entry.queries.size == 0) continue;
+      EntryPlan plan{entry, PiecesOf(p, entry), RowsOf(p, entry)};
+      plan.head_cost = HeadCost(p, plan);
+      cost += plan.head_cost * p.num_kv_heads;
+      plans_.push_back(plan);
+    }
+    threads_ = ThreadsFor(pool, cost);
+    const double task_cost = threads_ == 1 ? cost : cost / (threads_ * kTasksPerThread);
+    for (EntryPlan& plan : plans_) Cut(plan, task_cost);
+    if (num_counters_ == 0) return;
+    states_ = Scratch(Use::kSharedStates, states_size_);
+    pieces_done_ = std::vector<std::atomic<int>>(num_counters_);
+  }
+
+  int threads() const { return threads_; }
+  int64_t num_tasks() const { return num_tasks_; }
+
+  void RunTask(const Kernels& kernels, int64_t task) {
+    const EntryPlan& plan =
+        *(std::ranges::upper_bound(plans_, task, {}, &EntryPlan::first_task) - 1);
+    const auto index = static_cast<int>((task - plan.first_task) / plan.tasks_per_block);
+    const auto piece = static_cast<int>((task - plan.first_task) % plan.tasks_per_block);
+    // Later rows see more keys, and long tasks should start first.
+    const int first_row = (plan.blocks - 1 - index % plan.blocks) * plan.block_rows;
+    const RowBlock block{plan.entry, plan.pieces, index / plan.blocks, first_row,
+                         Min(plan.block_rows, plan.rows - first_row)};
+    if (plan.tasks_per_block == 1) return kernels.attend(p_, block);
+
+    float* states = states_ + plan.first_state + index * BlockStatesSize(plan);
+    kernels.attend_piece(p_, block, piece, states + piece * StateSize(p_, block.num_rows));
+    if (++pieces_done_[plan.first_counter + index] == plan.pieces.count) {
+      kernels.finish_pieces(p_, block, states);
+    }
+  }
+
+ private:
+  int64_t BlockStatesSize(const EntryPlan& plan) const {
+    return plan.pieces.count * StateSize(p_, Min(plan.block_rows, plan.rows));
+  }
+
+  // Only a head that costs more than a task is shared by pieces, so their states take memory in
+  // proportion to the threads, not the batch.
+  void Cut(EntryPlan& plan, double task_cost) {
+    const int steps = CeilDiv(plan.rows, kRowStep);
+    const double wanted = plan.head_cost / task_cost;
+    if (wanted > 1) plan.tasks_per_block = plan.pieces.count;
+    const int row_bytes = (p_.qk_dim + p_.v_dim) * sizeof(float);
+    const int most_steps = Clamp(kBlockBytes / row_bytes, kRowStep, kMaxBlockRows) / kRowStep;
+    const int blocks = Clamp(static_cast<int>(std::ceil(wanted / plan.tasks_per_block)),
+                             CeilDiv(steps, most_steps), steps);
+    plan.block_rows = CeilDiv(steps, blocks) * kRowStep;
+    plan.blocks = CeilDiv(plan.rows, plan.block_rows);
+
+    const int64_t all_blocks = int64_t{plan.blocks} * p_.num_kv_heads;
+    plan.first_task = num_tasks_;
+    num_tasks_ += all_blocks * plan.tasks_per_block;
+    if (plan.tasks_per_block == 1) return;
+    plan.first_state = states_size_;
+    plan.first_counter = num_counters_;
+    states_size_ += all_blocks * BlockStatesSize(plan);
+    num_counters_ += all_blocks;
+  }
+
+  const AttentionParams& p_;
+  std::vector<EntryPlan> plans_;
+  int threads_ = 1;
+  int64_t num_tasks_ = 0;
+  int64_t states_size_ = 0;
+  int64_t num_counters_ = 0;
+  float* states_ = nullptr;
+  std::vector<std::atomic<int>> pieces_done_;
+};
+
+}  // namespace
+
+void Executor::Run(const AttentionParams& p) const {
+  if (p.num_tokens == 0 || p.num_qo_heads == 0) return;
+  Schedule schedule(p, pool);
+  pool.Run(schedule.num_tasks(), schedule.threads(),
+           [&](int64_t task) { schedule.RunTask(kernels, task); });
+}
+
+}  // namespace ropewalk::cpu

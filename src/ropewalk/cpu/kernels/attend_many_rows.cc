@@ -1,0 +1,310 @@
+// Attention for many rows, as in prefill. Each lane is a row, so K and V need no transposing and
+// the softmax never crosses lanes. Tiles start at fixed keys and a hidden key changes nothing,
+// which makes a row's bits independent of the rows beside it.
+#include "ropewalk/cpu/kernels/attention_task.h"
+#include "ropewalk/cpu/scratch.h"
+
+namespace ropewalk::cpu::ROPEWALK_ISA {
+namespace {
+
+constexpr int kTile = kKeyStep;
+// The accumulators are kStrip keys or features by up to kPanelVectors vectors of rows.
+constexpr int kStrip = kLanes == 16 ? 8 : 4;
+constexpr int kPanelVectors = 3;
+constexpr int kPanelRows = kPanelVectors * kLanes;
+static_assert(kRowStep % kPanelRows == 0 && kHeadDimStep % kStrip == 0);
+
+// Stands for a hidden key's weight when the values are not all finite. No true weight is -0.
+constexpr float kHiddenWeight = -0.0f;
+
+// Rows that go through a tile together. Its matrices are [feature or key][row].
+struct Panel {
+  int first_row;
+  int num_rows;
+  int vectors;
+  Sight sight;
+  float* queries;
+  float* values;
+  Vec max[kPanelVectors];
+  Vec sum[kPanelVectors];
+};
+
+// Keys and their values as floats, [key][feature].
+struct Tile {
+  KeyRange keys;
+  const float* k;
+  const float* v;
+  int k_stride;
+  int v_stride;
+};
+
+// sums[i][v] += scalars[i * across + step * along] * vectors[step][v], over all steps.
+template <int kVectors, bool kSkipHidden = false>
+ROPEWALK_INLINE void Multiply(Vec (&sums)[kStrip][kVectors], const float* scalars, int64_t across,
+                              int64_t along, const float* vectors, int steps) {
+#pragma GCC unroll 2
+  for (int step = 0; step < steps; ++step, scalars += along, vectors += kVectors * kLanes) {
+    Vec row[kVectors];
+    ROPEWALK_UNROLL
+    for (int v = 0; v < kVectors; ++v) row[v] = Load(vectors + v * kLanes);
+    ROPEWALK_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      const Vec scalar = Splat(scalars[i * across]);
+      ROPEWALK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec sum = Fma(scalar, row[v], sums[i][v]);
+        if constexpr (kSkipHidden) {
+          sums[i][v] =
+              BitCast<Words>(row[v]) == BitCast<uint32_t>(kHiddenWeight) ? sums[i][v] : sum;
+        } else {
+          sums[i][v] = sum;
+        }
+      }
+    }
+  }
+}
+
+// Runs on to a whole strip of keys; nobody reads those scores.
+template <int kVectors>
+__attribute__((noinline)) void Dots(const Panel& panel, const Tile& tile, int dim, float* scores) {
+  const int count = tile.keys.end - tile.keys.begin;
+  for (int key = 0; key < count; key += kStrip) {
+    Vec sums[kStrip][kVectors] = {};
+    Multiply(sums, tile.k + key * tile.k_stride, tile.k_stride, 1, panel.queries, dim);
+    ROPEWALK_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      ROPEWALK_UNROLL
+      for (int v = 0; v < kVectors; ++v, scores += kLanes) Store(scores, sums[i][v]);
+    }
+  }
+}
+
+// values = values * carries + weights x tile.
+template <int kVectors, bool kSkipHidden>
+__attribute__((noinline)) void Weigh(const Panel& panel, const Tile& tile, int dim,
+                                     const float* weights, const Vec* carries) {
+  const int count = tile.keys.end - tile.keys.begin;
+  float* out = panel.values;
+  for (int feature = 0; feature < dim; feature += kStrip) {
+    Vec sums[kStrip][kVectors] = {};
+    Multiply<kVectors, kSkipHidden>(sums, tile.v + feature, 1, tile.v_stride, weights, count);
+    ROPEWALK_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      ROPEWALK_UNROLL
+      for (int v = 0; v < kVectors; ++v, out += kLanes) {
+        Store(out, Fma(Load(out), carries[v], sums[i][v]));
+      }
+    }
+  }
+}
+
+template <int kVectors>
+ROPEWALK_INLINE void ToWeights(Softmax softmax, Panel& panel, float* scores, int count,
+                               Vec* carries) {
+  Vec max[kVectors], origin[kVectors], added[kVectors] = {};
+  ROPEWALK_UNROLL
+  for (int v = 0; v < kVectors; ++v) max[v] = panel.max[v];
+  for (int key = 0; key < count; ++key) {
+    ROPEWALK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      max[v] = Larger(Load(scores + (key * kVectors + v) * kLanes), max[v]);
+    }
+  }
+  ROPEWALK_UNROLL
+  for (int v = 0; v < kVectors; ++v) origin[v] = Softmax::Origin(max[v]);
+  for (int key = 0; key < count; ++key) {
+    ROPEWALK_UNROLL
+    for (int v = 0; v < kVectors; ++v, scores += kLanes) {
+      const Vec weight = softmax.Weight(Load(scores), origin[v]);
+      Store(scores, weight);
+      added[v] += weight;
+    }
+  }
+  ROPEWALK_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    carries[v] = softmax.Carry(panel.max[v], max[v]);
+    panel.max[v] = max[v];
+    panel.sum[v] = Fma(panel.sum[v], carries[v], added[v]);
+  }
+}
+
+// Overwrites the scores or weights that the mask hides.
+void Hide(const Task& task, const Panel& panel, KeyRange keys, float filler, float* scores) {
+  const int width = panel.vectors * kLanes;
+  const int tree_begin = Clamp(task.first_tree_key, keys.begin, keys.end);
+  for (int lane = 0; lane < width; lane += kLanes) {
+    const Ints begins = LoadRaw<Ints>(task.begins + panel.first_row + lane);
+    const Ints ends = LoadRaw<Ints>(task.ends + panel.first_row + lane);
+    for (int key = keys.begin; key < tree_begin; ++key) {
+      float* score = scores + (key - keys.begin) * width + lane;
+      const Ints inside = BitCast<Words>(key - begins) < BitCast<Words>(ends - begins);
+      Store(score, inside ? Load(score) : Splat(filler));
+    }
+  }
+  for (int key = tree_begin; key < keys.end; ++key) {
+    for (int lane = 0; lane < panel.num_rows; ++lane) {
+      if (!task.Sees(panel.first_row + lane, key))
+        scores[(key - keys.begin) * width + lane] = filler;
+    }
+  }
+}
+
+bool ValuesAreFinite(const Tile& tile, int dim) {
+  Words any_nan{};
+  for (int key = 0; key < tile.keys.end - tile.keys.begin; ++key) {
+    ForEachVector(dim, [&](int i, auto... n) {
+      const Vec value = Load(tile.v + key * tile.v_stride + i, n...);
+      any_nan |= BitCast<Words>(value - value);
+    });
+  }
+  return SumOfLanes(BitCast<Vec>(any_nan))[0] == 0;
+}
+
+template <int kVectors>
+void AttendTile(const Task& task, Panel& panel, const Tile& tile, float* scores) {
+  const AttentionParams& p = task.p;
+  const int count = tile.keys.end - tile.keys.begin;
+  const bool masked = panel.sight.HidesSomeOf(tile.keys);
+  Vec carries[kVectors];
+  Dots<kVectors>(panel, tile, p.qk_dim, scores);
+  task.scaling.softmax.Cap(scores, count * kVectors * kLanes);
+  if (masked) Hide(task, panel, tile.keys, -kInfinity, scores);
+  ToWeights<kVectors>(task.scaling.softmax, panel, scores, count, carries);
+  if (!masked || ValuesAreFinite(tile, p.v_dim)) {
+    return Weigh<kVectors, false>(panel, tile, p.v_dim, scores, carries);
+  }
+  Hide(task, panel, tile.keys, kHiddenWeight, scores);
+  Weigh<kVectors, true>(panel, tile, p.v_dim, scores, carries);
+}
+
+// Reads whole squares of lanes x lanes, and writes only the first `columns` rows of the target.
+void TransposeMatrix(const float* source, int source_stride, int rows, int columns, float* target,
+                     int target_stride) {
+  for (int column = 0; column < columns; column += kLanes) {
+    for (int row = 0; row < rows; row += kLanes) {
+      Vec square[kLanes];
+      ROPEWALK_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = Load(source + (row + i) * source_stride + column);
+      Transpose(square);
+      ROPEWALK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (column + i < columns) Store(target + (column + i) * target_stride + row, square[i]);
+      }
+    }
+  }
+}
+
+void Begin(const Task& task, int first_row, float* memory, Panel& panel) {
+  const AttentionParams& p = task.p;
+  panel.first_row = first_row;
+  panel.num_rows = Min(kPanelRows, task.block.num_rows - first_row);
+  panel.vectors = CeilDiv(panel.num_rows, kLanes);
+  panel.sight = task.SightOf(first_row, panel.num_rows);
+  const int width = panel.vectors * kLanes;
+  panel.queries = memory;
+  panel.values = memory + p.qk_dim * width;
+  TransposeMatrix(task.queries + first_row * task.query_stride, task.query_stride, width, p.qk_dim,
+                  panel.queries, width);
+  std::memset(panel.values, 0, Padded(p.v_dim) * width * sizeof(float));
+  for (Vec& max : panel.max) max = Splat(-kInfinity);
+  for (Vec& sum : panel.sum) sum = Vec{};
+}
+
+void End(const Panel& panel, int dim, const State& state) {
+  for (int v = 0; v < panel.vectors; ++v) {
+    Store(state.max + panel.first_row + v * kLanes, panel.max[v]);
+    Store(state.sum + panel.first_row + v * kLanes, panel.sum[v]);
+  }
+  TransposeMatrix(panel.values, panel.vectors * kLanes, dim, panel.num_rows,
+                  state.values + panel.first_row * state.stride, state.stride);
+}
+
+// Holds one tile at a time. The copy takes away element types, pages and the caller's strides,
+// which are often powers of two that collide in the cache.
+class TileBuffer {
+ public:
+  static int Size(const AttentionParams& p) {
+    return (kTile + kStrip) * Stride(p.qk_dim) + kTile * Stride(p.v_dim);
+  }
+
+  TileBuffer(const Task& task, float* memory)
+      : task_(task),
+        k_stride_(Stride(task.p.qk_dim)),
+        v_stride_(ValuesAreKeys() ? k_stride_ : Stride(task.p.v_dim)),
+        k_(memory),
+        v_(ValuesAreKeys() ? k_ : k_ + (kTile + kStrip) * k_stride_) {}
+
+  void Fill(KeyRange keys) {
+    const AttentionParams& p = task_.p;
+    const int count = keys.end - keys.begin;
+    first_key_ = keys.begin;
+    const void* k_rows[kTile];
+    const void* v_rows[kTile];
+    task_.Locate(keys, k_rows, v_rows);
+    task_.UnpackKeys(keys, k_rows, k_, k_stride_);
+    // Dots runs on into these rows, where stale bits could be slow subnormals.
+    std::memset(k_ + count * k_stride_, 0, kStrip * k_stride_ * sizeof(float));
+    if (v_ == k_) return;
+    WithCacheType(p.kv_dtype, [&]<class T>(T) {
+      for (int i = 0; i < count; ++i) {
+        Convert(static_cast<const T*>(v_rows[i]), v_ + i * v_stride_, p.v_dim);
+      }
+    });
+  }
+
+  Tile Part(KeyRange keys) const {
+    const int skipped = keys.begin - first_key_;
+    return {keys, k_ + skipped * k_stride_, v_ + skipped * v_stride_, k_stride_, v_stride_};
+  }
+
+ private:
+  // An odd number of cache lines.
+  static int Stride(int dim) { return Padded(dim) | 16; }
+
+  bool ValuesAreKeys() const {
+    const AttentionParams& p = task_.p;
+    return p.k.data == p.v.data && p.k.page_stride == p.v.page_stride &&
+           p.k.head_stride == p.v.head_stride && p.k.slot_stride == p.v.slot_stride &&
+           p.v_dim <= p.qk_dim && p.rotation.dim == 0;
+  }
+
+  const Task& task_;
+  const int k_stride_;
+  const int v_stride_;
+  float* const k_;
+  float* const v_;
+  int first_key_ = 0;
+};
+
+}  // namespace
+
+void AttendManyRows(const Task& task, KeyRange piece, const State& state) {
+  const AttentionParams& p = task.p;
+  const int rows = task.block.num_rows, num_panels = CeilDiv(rows, kPanelRows);
+  const int panel_size = kPanelRows * (p.qk_dim + Padded(p.v_dim));
+  const int scores_size = kTile * kPanelRows;
+  float* scores = Scratch(Use::kTiles, scores_size + TileBuffer::Size(p) + num_panels * panel_size);
+  TileBuffer buffer(task, scores + scores_size);
+  float* panel_memory = scores + scores_size + TileBuffer::Size(p);
+
+  Panel panels[kMaxBlockRows / kPanelRows];
+  for (int i = 0; i < num_panels; ++i) {
+    Begin(task, i * kPanelRows, panel_memory + i * panel_size, panels[i]);
+  }
+  const KeyRange keys = Intersect(task.SightOf(0, rows).any, piece);
+  for (int first = keys.begin / kTile * kTile; first < keys.end; first += kTile) {
+    const KeyRange tile = Intersect(keys, {first, first + kTile});
+    buffer.Fill(tile);
+    for (int i = 0; i < num_panels; ++i) {
+      const KeyRange seen = Intersect(tile, panels[i].sight.any);
+      if (seen.begin == seen.end) continue;
+      WithConstant<kPanelVectors>(panels[i].vectors, [&](auto vectors) {
+        AttendTile<vectors.kValue>(task, panels[i], buffer.Part(seen), scores);
+      });
+    }
+  }
+  for (int i = 0; i < num_panels; ++i) End(panels[i], p.v_dim, state);
+}
+
+}  // namespace ropewalk::cpu::ROPEWALK_ISA

@@ -1,0 +1,135 @@
+#include "ropewalk/cpu/kernels/attention_task.h"
+
+#include <cfloat>
+
+#include "ropewalk/cpu/scratch.h"
+
+namespace ropewalk::cpu::ROPEWALK_ISA {
+namespace {
+
+ROPEWALK_INLINE float ToPositiveFloat(double x) {
+  return static_cast<float>(Clamp<double>(x, FLT_MIN, FLT_MAX));
+}
+
+}  // namespace
+
+// The queries take the scale's sign, so that the highest dot product is the highest score, and
+// the exponent of a small scale, so that a dot product overflows only if its score does.
+Scaling::Scaling(const AttentionParams& p) {
+  constexpr uint64_t kExponentBits = uint64_t{0x7FF} << 52;
+  const double scale = double{p.sm_scale} * p.k_scale;
+  const double size = __builtin_fabs(scale);
+  const double power =
+      Clamp(BitCast<double>(BitCast<uint64_t>(size) & kExponentBits), 0x1p-60, 1.0);
+  const double rest = scale == 0 ? 1 : size / power;
+  query_factor = static_cast<float>(scale == 0 ? 0 : __builtin_copysign(power, scale));
+  if (p.soft_cap == 0) {
+    softmax = {ToPositiveFloat(rest * M_LOG2E)};
+  } else {
+    const double cap = __builtin_fabs(p.soft_cap);
+    softmax = {ToPositiveFloat(cap * M_LOG2E), ToPositiveFloat(rest / cap)};
+  }
+}
+
+Task::Task(const AttentionParams& p, const RowBlock& block)
+    : p(p),
+      block(block),
+      scaling(p),
+      query_stride(Padded(p.qk_dim)),
+      queries(Scratch(Use::kQueries, Padded(block.num_rows) * query_stride)),
+      tree_(TreeOf(p, block.entry)) {
+  first_tree_key = block.entry.keys.size - tree_.size;
+  WithType(p.dtype, [&]<class T>(T) { LoadRows<T>(); });
+  if (RowsOf(p, block.entry) <= kFewRows) return;
+  for (int row = block.num_rows; row < Padded(block.num_rows); ++row) {
+    tokens[row] = tokens[row - 1];
+    begins[row] = begins[row - 1];
+    ends[row] = ends[row - 1];
+    std::memset(queries + row * query_stride, 0, query_stride * sizeof(float));
+  }
+}
+
+template <class T>
+void Task::LoadRows() {
+  const Entry& entry = block.entry;
+  const int group = p.GroupSize(), dim = p.qk_dim;
+  const float factor = scaling.query_factor;
+  Rotator rotator(p.rotation);
+  int token = block.first_row / group, member = block.first_row % group;
+  for (int row = 0; row < block.num_rows; ++token, member = 0) {
+    const KeyRange range = RowRange(p, entry, token);
+    if (p.rotation.dim > 0) rotator.Compute(QueryPosition(p, entry, token));
+    for (; member < group && row < block.num_rows; ++member, ++row) {
+      tokens[row] = token;
+      begins[row] = range.begin;
+      ends[row] = range.end;
+      const T* source = static_cast<const T*>(p.q.data) +
+                        p.q.Offset(entry.queries.begin + token, block.kv_head * group + member);
+      float* target = queries + row * query_stride;
+      const auto load_scaled = [=](const auto* from) {
+        ForEachVector(dim,
+                      [=](int i, auto... n) { Store(target + i, Load(from + i, n...) * factor); });
+      };
+      if (p.rotation.dim > 0) {
+        rotator.Apply(source, target, dim);
+        load_scaled(target);
+      } else {
+        load_scaled(source);
+      }
+    }
+  }
+}
+
+Sight Task::SightOf(int first_row, int count) const {
+  const int size = block.entry.keys.size;
+  Sight sight{{first_tree_key, tree_.size > 0 ? size : 0}, {0, first_tree_key}};
+  for (int row = first_row; row < first_row + count; ++row) {
+    sight.all = Intersect(sight.all, {begins[row], ends[row]});
+    if (begins[row] == ends[row]) continue;
+    sight.any = {Min(sight.any.begin, begins[row]), Max(sight.any.end, ends[row])};
+  }
+  sight.any.end = Max(sight.any.begin, sight.any.end);
+  return sight;
+}
+
+void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const {
+  const KeyList& list = block.entry.keys;
+  const int64_t bytes = ByteSize(p.kv_dtype);
+  const int64_t k_step = p.k.slot_stride * bytes, v_step = p.v.slot_stride * bytes;
+  for (int key = keys.begin; key < keys.end;) {
+    // Keys are adjacent up to the end of their page, or of the sink tokens.
+    const Slot slot = ropewalk::Locate(p.table, list, key);
+    const int end = key < list.sink_tokens ? Min(keys.end, list.sink_tokens) : keys.end;
+    const int run = Min(end - key, p.table.page_size - slot.index);
+    const char* k = static_cast<const char*>(p.k.data) +
+                    p.k.Offset(slot.page, block.kv_head, slot.index) * bytes;
+    const char* v = static_cast<const char*>(p.v.data) +
+                    p.v.Offset(slot.page, block.kv_head, slot.index) * bytes;
+    for (int i = 0; i < run; ++i) {
+      *k_rows++ = k + i * k_step;
+      *v_rows++ = v + i * v_step;
+    }
+    key += run;
+  }
+}
+
+void Task::UnpackKeys(KeyRange keys, const void* const* k_rows, float* target, int stride) const {
+  const int count = keys.end - keys.begin, dim = p.qk_dim;
+  if (p.rotation.dim == 0) {
+    return WithCacheType(p.kv_dtype, [=]<class T>(T) {
+      for (int i = 0; i < count; ++i) {
+        Convert(static_cast<const T*>(k_rows[i]), target + i * stride, dim);
+      }
+    });
+  }
+  Rotator rotator(p.rotation);
+  const int64_t first_position = FirstKeyPosition(p, block.entry) + keys.begin;
+  WithType(p.kv_dtype, [&]<class T>(T) {
+    for (int i = 0; i < count; ++i) {
+      rotator.Compute(first_position + i);
+      rotator.Apply(static_cast<const T*>(k_rows[i]), target + i * stride, dim);
+    }
+  });
+}
+
+}  // namespace ropewalk::cpu::ROPEWALK_ISA

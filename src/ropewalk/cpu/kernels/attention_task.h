@@ -1,0 +1,83 @@
+// What the two attention kernels share: a block's queries, mask and keys, and their result.
+#pragma once
+
+#include "ropewalk/cpu/kernels/rotator.h"
+#include "ropewalk/cpu/kernels/softmax.h"
+#include "ropewalk/cpu/row_block.h"
+
+namespace ropewalk::cpu::ROPEWALK_ISA {
+
+// For each row: its highest score, the sum of its weights, and the weighted sum of values.
+struct State {
+  State(const AttentionParams& p, int rows, float* memory)
+      : max(memory), sum(max + Padded(rows)), values(sum + Padded(rows)), stride(Padded(p.v_dim)) {}
+
+  float* max;
+  float* sum;
+  float* values;
+  int stride;
+};
+
+// How dot products become scores.
+struct Scaling {
+  explicit Scaling(const AttentionParams& p);
+
+  float query_factor;  // 0 or a signed power of two, so that it rounds nothing
+  Softmax softmax;
+};
+
+ROPEWALK_INLINE KeyRange Intersect(KeyRange a, KeyRange b) {
+  const int32_t begin = Max(a.begin, b.begin);
+  return {begin, Max(begin, Min(a.end, b.end))};
+}
+
+// What a group of rows sees.
+struct Sight {
+  KeyRange any;  // holds every key that some row sees
+  KeyRange all;  // every row sees each of these
+
+  ROPEWALK_INLINE bool HidesSomeOf(KeyRange keys) const {
+    return keys.begin < all.begin || keys.end > all.end;
+  }
+};
+
+// A block with its queries loaded. Rows count from the block's first.
+class Task {
+ public:
+  Task(const AttentionParams& p, const RowBlock& block);
+
+  Sight SightOf(int first_row, int count) const;
+
+  ROPEWALK_INLINE bool Sees(int row, int key) const {
+    return ropewalk::Sees(p, block.entry, tree_, tokens[row], {begins[row], ends[row]}, key);
+  }
+
+  // Writes the addresses of the K and V rows of `keys`.
+  void Locate(KeyRange keys, const void** k_rows, const void** v_rows) const;
+
+  // Writes the K rows of `keys` as floats, rotated if the RoPE is inline.
+  void UnpackKeys(KeyRange keys, const void* const* k_rows, float* target, int stride) const;
+
+  const AttentionParams& p;
+  const RowBlock& block;
+  const Scaling scaling;
+  const int query_stride;
+  float* const queries;  // rotated and scaled; zero in the padding of rows and features
+  int first_tree_key;    // the number of keys if there is no tree
+  // Each row's token in the entry, and its range. Padding rows repeat the last.
+  int32_t tokens[kMaxBlockRows];
+  int32_t begins[kMaxBlockRows];
+  int32_t ends[kMaxBlockRows];
+
+ private:
+  template <class T>
+  void LoadRows();
+
+  Span tree_;
+};
+
+// Each fills `state` from the keys of one piece.
+void AttendFewRows(const Task& task, KeyRange piece, const State& state);
+void AttendManyRows(const Task& task, KeyRange piece, const State& state);
+
+}  // namespace ropewalk::cpu::ROPEWALK_ISA

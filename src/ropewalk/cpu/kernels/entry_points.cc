@@ -1,0 +1,7 @@
+#include "ropewalk/cpu/kernels/entry_points.h"
+
+namespace ropewalk::cpu::ROPEWALK_ISA {
+
+extern const Kernels kKernels{Attend, AttendPiece, FinishPieces, Rope, Merge};
+
+}  // namespace ropewalk::cpu::ROPEWALK_ISA
