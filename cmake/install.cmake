@@ -7,6 +7,9 @@ include(CMakePackageConfigHelpers)
 set_target_properties(ropewalk PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../tvm_ffi/lib")
 install(TARGETS ropewalk LIBRARY DESTINATION lib)
 
-write_basic_package_version_file(ropewalk-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES cmake/ropewalk-config.cmake ${PROJECT_BINARY_DIR}/ropewalk-config-version.cmake
-        DESTINATION lib/cmake/ropewalk)
+# The build tree holds the package too, in the same place relative to the library.
+set(package_dir ${PROJECT_BINARY_DIR}/cmake/ropewalk)
+configure_file(cmake/ropewalk-config.cmake ${package_dir}/ropewalk-config.cmake COPYONLY)
+write_basic_package_version_file(${package_dir}/ropewalk-config-version.cmake
+                                 COMPATIBILITY SameMajorVersion)
+install(DIRECTORY ${package_dir} DESTINATION lib/cmake)

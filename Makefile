@@ -1,0 +1,77 @@
+# Each target sets up ./.venv first. None needs root.
+#
+#   make run            generate text with GPT-2
+#   make test           ctest, pytest, ruff, mypy and clang-format
+#   make test-install   install from a wheel, the sdist and git, and run GPT-2 from each
+#   make sanitize       the C++ tests and a long run of malformed calls under ASan and UBSan
+#   make format
+#
+# CUDA is built where nvcc is found. CMAKE_ARGS=-DROPEWALK_CUDA=OFF skips it.
+
+PYTHON ?= python3
+MODEL ?= openai-community/gpt2
+PROMPT ?= The rope maker walked backwards, and
+PYTEST_ARGS ?= -n 2 --dist loadfile
+
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/editable
+export PATH := $(BIN):$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+CXX_FILES = $(shell find src tvm_wrapper tests examples benchmarks \
+	-name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+LIBRARY_SOURCES := CMakeLists.txt pyproject.toml $(shell find 3rdparty cmake src tvm_wrapper tests/cpp) \
+	$(shell find python -type d -not -name __pycache__)
+TVM_FFI := $(shell grep -o -m1 'apache-tvm-ffi==[0-9a-z.]*' pyproject.toml)
+
+# One build tree serves the package and ctest, so nothing is compiled twice.
+INSTALL = $(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD)
+
+.PHONY: run test lint format test-install sanitize clean
+
+run: $(BUILD)/for-run
+	$(BIN)/ropewalk generate "$(MODEL)" "$(PROMPT)"
+
+test: $(BUILD)/for-test lint
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(BUILD)/for-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format --dry-run; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(BUILD)/for-test
+	$(BIN)/ruff format .
+	@echo clang-format -i; $(BIN)/clang-format -i $(CXX_FILES)
+
+test-install: .venv/build-tools
+	PYTHON=$(PYTHON) tests/install/check.sh
+
+sanitize: $(BUILD)/for-test
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DROPEWALK_CUDA=OFF -DROPEWALK_SANITIZE=address,undefined
+	$(BIN)/cmake --build build/sanitize
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 ROPEWALK_FUZZ_ROUNDS=20000 \
+		ROPEWALK_LIBRARY=build/sanitize/libropewalk.so \
+		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/test_malformed_calls.py
+
+clean:
+	rm -rf build dist
+
+.venv/build-tools: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet build cmake ninja scikit-build-core $(TVM_FFI)
+	@touch $@
+
+$(BUILD)/for-run: .venv/build-tools $(LIBRARY_SOURCES)
+	@echo "Building ropewalk. The first time takes some minutes, most of them for CUDA."
+	$(INSTALL) --quiet --editable '.[models]'
+	@touch $@
+
+$(BUILD)/for-test: .venv/build-tools $(LIBRARY_SOURCES)
+	@echo "Building ropewalk and its tests. The first time takes some minutes, most of them for CUDA."
+	$(INSTALL) --quiet --config-settings=cmake.define.ROPEWALK_TESTS=ON --editable '.[models,dev]'
+	@touch $@ $(BUILD)/for-run
