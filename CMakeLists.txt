@@ -58,8 +58,11 @@ add_library(ropewalk_adapter STATIC ${adapter_sources})
 target_include_directories(ropewalk_adapter PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ropewalk_adapter PUBLIC ropewalk_ops tvm_ffi::shared)
 
-add_library(ropewalk SHARED ${wrapper_sources})
-target_link_libraries(ropewalk PRIVATE ropewalk_adapter)
+add_library(ropewalk_registrations OBJECT ${wrapper_sources})
+target_link_libraries(ropewalk_registrations PUBLIC ropewalk_adapter)
+
+add_library(ropewalk SHARED)
+target_link_libraries(ropewalk PRIVATE ropewalk_registrations)
 # The static CUDA runtime must not meet the one that PyTorch or TVM loads.
 target_link_options(ropewalk PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
 

@@ -10,3 +10,8 @@ foreach(source IN LISTS test_sources)
   target_link_libraries(${name} PRIVATE test_harness ropewalk_adapter Threads::Threads)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# The real registrations and the real ops, as built with CUDA, over back ends that only take notes.
+target_sources(dispatch_test PRIVATE fake_back_ends.cc ${ops_sources})
+target_compile_definitions(dispatch_test PRIVATE ROPEWALK_WITH_CUDA ROPEWALK_VERSION="test")
+target_link_libraries(dispatch_test PRIVATE ropewalk_registrations)

@@ -65,6 +65,10 @@ class Matcher {
       ReadMemory(i);
     });
     ForEach(derived_dtypes_, [this](int i) { CheckDerivedDType(i); });
+    // A formula of two unknown names waits for the tensors that tell one of them.
+    ForEach(with_formulas_, [this](int i) {
+      if (IsSolvable(*shapes_[i])) MatchFormulas(i);
+    });
     ForEach(with_formulas_, [this](int i) { MatchFormulas(i); });
     arguments_.in_place = false;
     ForEach(written_, [this](int i) { CheckOverlap(i); });
@@ -204,6 +208,12 @@ class Matcher {
     }
   }
 
+  bool IsSolvable(const Shape& shape) const {
+    int unknowns = 0;
+    ForEach(shape.formula_names, [&](int name) { unknowns += arguments_.sizes[name] < 0; });
+    return unknowns <= 1;
+  }
+
   // Solves `dimension = size` for the one name that may still be unknown.
   bool Solve(const Dimension& dimension, int64_t size, int source) {
     int unknown = -1;
@@ -229,6 +239,7 @@ class Matcher {
   }
 
   void MatchFormulas(int i) {
+    with_formulas_ &= ~(1u << i);
     const Shape& shape = *shapes_[i];
     Layout& layout = arguments_.layouts[i];
     for (int axis = shape.rank - 1; axis >= 0; --axis) {

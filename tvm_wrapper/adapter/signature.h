@@ -50,6 +50,13 @@ struct Dimension {
     return num_terms == 1 && terms[0].factor == 1 && terms[0].names[0] >= 0 &&
            terms[0].names[1] < 0;
   }
+  constexpr uint16_t Names() const {
+    uint16_t bits = 0;
+    for (const Term& term : terms) {
+      for (const int name : term.names) bits |= name < 0 ? 0 : 1 << name;
+    }
+    return bits;
+  }
   constexpr bool IsTwoAxes() const {
     return num_terms == 1 && terms[0].factor == 1 && terms[0].names[1] >= 0;
   }
@@ -59,6 +66,7 @@ struct Shape {
   std::string_view text;
   Dimension dimensions[kMaxRank];
   int8_t rank = 0;
+  uint16_t formula_names = 0;  // one bit for each name in a dimension that is more than a name
 };
 
 struct Parameter {
@@ -187,6 +195,7 @@ class Signature {
       do {
         dimension.terms[dimension.num_terms++] = ParseTerm(rest);
       } while (Take(rest, '+'));
+      if (!dimension.IsName()) shape.formula_names |= dimension.Names();
       axes += dimension.IsTwoAxes() ? 2 : 1;
     } while (Take(rest, ','));
     if (!Take(rest, ']')) SignatureError("expected ]");

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 namespace ropewalk {
 namespace {
@@ -38,6 +39,7 @@ class Equation {
     }
     target += shift_;
     if (target < 0 || target > reach) return Overlap::kDisjoint;
+    if (FallsBetweenMultiples(target)) return Overlap::kDisjoint;
     if (Search(0, target)) return Overlap::kPartial;
     return budget_ < 0 ? Overlap::kUnknown : Overlap::kDisjoint;
   }
@@ -48,6 +50,18 @@ class Equation {
     int64_t bound;
     int64_t later_reach;  // the largest sum of the terms after this one
   };
+
+  // The first terms add up to a multiple of their steps' common divisor, which the later ones may
+  // be too small to make up for. This settles slices like x[::2, :n] and x[::3, n:] at once.
+  bool FallsBetweenMultiples(int64_t target) const {
+    if (size_ < 2 || terms_[0].later_reach < terms_[0].step) return false;  // the search is quick
+    int64_t divisor = 0;
+    for (int i = 0; i < size_; ++i) {
+      divisor = std::gcd(divisor, terms_[i].step);
+      if (target % divisor > terms_[i].later_reach) return true;
+    }
+    return false;
+  }
 
   // Needs `target` within what the terms from `level` on can reach.
   bool Search(int level, int64_t target) {

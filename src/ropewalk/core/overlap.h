@@ -29,7 +29,7 @@ enum class Overlap : uint8_t {
   kDisjoint,   // no byte in common, though the address ranges may interleave
   kIdentical,  // the same elements at the same indices
   kPartial,
-  kUnknown,  // strides so irregular that the search gave up; no slice of one array is
+  kUnknown,  // strides so irregular that the search gave up
 };
 
 Overlap Compare(const Footprint& a, const Footprint& b);

@@ -1,0 +1,49 @@
+#include "fake_back_ends.h"
+
+#include <cstring>
+
+#include "ropewalk/cpu/backend.h"
+
+namespace ropewalk {
+namespace {
+
+using testing::notes;
+
+void Note(const RopeParams& params) { notes.rope = params; }
+void Note(const AttentionParams& params) { notes.attention = params; }
+void Note(const auto&) {}
+
+}  // namespace
+
+#define ROPEWALK_FAKE(Params)                           \
+  void cpu::Run(const Params& params) {                 \
+    ++notes.cpu_runs;                                   \
+    Note(params);                                       \
+  }                                                     \
+  void cuda::Run(const Params& params, Stream stream) { \
+    ++notes.cuda_runs;                                  \
+    notes.stream = stream;                              \
+    Note(params);                                       \
+  }
+
+ROPEWALK_FAKE(AttentionParams)
+ROPEWALK_FAKE(RopeParams)
+ROPEWALK_FAKE(MergeParams)
+ROPEWALK_FAKE(CopyPageParams)
+ROPEWALK_FAKE(MoveSlotsParams)
+ROPEWALK_FAKE(GatherSlotsParams)
+
+const char* cpu::InstructionSet() { return "none"; }
+int cpu::ThreadCount() { return 1; }
+
+void cuda::OrderAfter(Stream, Stream) {}
+bool cuda::IsCapturing(Stream) { return notes.capturing; }
+cuda::Inventory cuda::TakeInventory() { return {}; }
+size_t cuda::ScratchBytes() { return 0; }
+
+void cuda::CopyToHost(void* target, const void* source, size_t bytes, Stream) {
+  ++notes.copies_to_host;
+  std::memcpy(target, source, bytes);
+}
+
+}  // namespace ropewalk
