@@ -97,7 +97,7 @@ def restart_without(
     faults = run["faults"].setdefault(row.group, {})
     faults[lost.contender] = f"it faulted in the row {row.name}: {lost}"
     save(run, path)
-    print(f"{row.group} {row.name}: {lost.contender} faulted; restarting", flush=True)
+    print(f"{row.group} {row.name}: {lost.contender} faulted, restarting: {lost}", flush=True)
     os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--resume"])
 
 

@@ -40,6 +40,10 @@ class DeviceLostError(Exception):
         self.contender = contender
 
 
+class _BrokenCaptureError(Exception):
+    """PyTorch's allocator and generator stay in capture mode for good after this."""
+
+
 @dataclass
 class Kernel:
     """Launches that a CUDA graph can replay. `run(i)` works on the i-th copy of the data."""
@@ -118,14 +122,12 @@ def _capture(kernel: Kernel, least_calls: int) -> tuple[torch.cuda.CUDAGraph, in
         graph.capture_begin()
         for call in range(calls):
             kernel.run(call % kernel.copies)
-    except Exception:
-        with contextlib.suppress(Exception):
-            graph.capture_end()
-        raise
-    else:
-        graph.capture_end()
     finally:
         gc.enable()
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            raise _BrokenCaptureError(error.__context__ or error) from error
     return graph, calls
 
 
@@ -181,6 +183,8 @@ def failure(name: str, error: Exception, device: torch.device) -> Result:
         return {"status": "absent", "reason": str(error)}
     if type(error).__name__ == "MissingJITCacheError":
         return {"status": "absent", "reason": "this module of FlashInfer was not built beforehand"}
+    if isinstance(error, _BrokenCaptureError):
+        raise DeviceLostError(name, describe(error)) from error
     try:
         synchronize(device)
     except RuntimeError:
