@@ -61,12 +61,13 @@ def _group_table(key: str, rows: list[Row]) -> str:
     if key == "scratch":
         headings = [group.first_column, f"MiB (< {SCRATCH_LIMIT >> 20})"]
         return _table(headings, ([row["name"], scratch_verdict(row)] for row in rows))
-    rate = ["Rate"] if any(map(_rate, rows)) else []
+    extras = {"Rate": _rate, "Layers": lambda row: str(row["work"].get("layers", ""))}
+    extras = {heading: cell for heading, cell in extras.items() if any(map(cell, rows))}
     labels = [target.label for target in group.targets]
-    headings = [group.first_column, "ropewalk", *rate, *group.columns.values(), *labels]
+    headings = [group.first_column, "ropewalk", *extras, *group.columns.values(), *labels]
     lines = [
         [row["name"], _cell(row, "ropewalk")]
-        + [_rate(row) for _ in rate]
+        + [cell(row) for cell in extras.values()]
         + [_cell(row, family) for family in group.columns]
         + [target.verdict(row) for target in group.targets]
         for row in rows
