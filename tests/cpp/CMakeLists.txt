@@ -15,3 +15,16 @@ endforeach()
 target_sources(dispatch_test PRIVATE fake_back_ends.cc ${ops_sources})
 target_compile_definitions(dispatch_test PRIVATE ROPEWALK_WITH_CUDA ROPEWALK_VERSION="test")
 target_link_libraries(dispatch_test PRIVATE ropewalk_registrations)
+
+# The CPU kernels again on each instruction set; one that this machine lacks shows as skipped.
+foreach(name cpu_attention_test cpu_rope_test cpu_merge_test)
+  foreach(isa baseline avx2 avx512)
+    add_test(NAME ${name}_${isa} COMMAND ${name})
+    set_tests_properties(${name}_${isa} PROPERTIES
+      ENVIRONMENT "ROPEWALK_CPU_ISA=${isa};ROPEWALK_NUM_THREADS=3"
+      SKIP_REGULAR_EXPRESSION "expected one that this machine runs")
+  endforeach()
+endforeach()
+add_test(NAME cpu_kernel_symbols_test
+  COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:ropewalk_cpu>
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/kernel_symbols.cmake)
