@@ -3,6 +3,9 @@
 Importing this package registers its kernels as the TVM global functions ``ropewalk.*``.
 """
 
+import importlib
+from types import ModuleType
+
 from . import _library
 from ._functions.attention import (
     append_paged_kv,
@@ -22,11 +25,16 @@ from ._functions.rope import (
     cos_sin_cache,
     rotary_embedding,
 )
+from ._kv_cache import KVCache
+from ._ledger import CacheFullError
+from ._paged_kv_cache import create_paged_kv_cache
 
 _library.load()
 
 __all__ = [
+    "CacheFullError",
     "FusedSetKVBufferArg",
+    "KVCache",
     "append_paged_kv",
     "apply_rope",
     "apply_rope_inplace",
@@ -35,9 +43,17 @@ __all__ = [
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
     "cos_sin_cache",
+    "create_paged_kv_cache",
     "merge_states",
     "mla_attention",
     "paged_attention",
     "ragged_attention",
     "rotary_embedding",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # It imports TVM's compiler, which nothing else here needs.
+    if name == "relax":
+        return importlib.import_module(".relax", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,36 @@
+"""Writes the settings text that the global function ``ropewalk.create_paged_kv_cache`` reads.
+
+The library checks the values, so that Python and compiled models get the same errors.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+VERSION = 1
+
+
+def encode(*, num_layers: int, attn_kind: str | Sequence[str], **others: Any) -> str:
+    settings = {"version": VERSION, "num_layers": num_layers, "attn_kind": attn_kind, **others}
+    for name, value in settings.items():
+        try:
+            _to_json(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"ropewalk.create_paged_kv_cache: {name} is {value!r}, expected plain, finite data"
+            ) from error
+    return _to_json({name: value for name, value in settings.items() if value is not None})
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, default=_to_plain)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        return value.tolist()
+    raise TypeError(type(value).__name__)

@@ -1,0 +1,133 @@
+"""Creates TVM's paged KV cache, with ropewalk's kernels in its slots."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import tvm_ffi
+
+from . import _cache_settings, _library
+
+_NAME = "ropewalk.create_paged_kv_cache"
+_DTYPES = ("float16", "bfloat16", "float32")
+
+
+def create_paged_kv_cache(
+    *,
+    num_layers: int,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    dtype: str = "float16",
+    device: str | tvm_ffi.Device,
+    max_batch_size: int,
+    max_total_seq_len: int,
+    prefill_chunk_size: int,
+    page_size: int = 16,
+    support_sliding_window: bool = False,
+    rope_mode: Literal["none", "normal", "inline"] = "none",
+    rope_theta: float = 10000.0,
+    rope_scale: float = 1.0,
+    rotary_dim: int | None = None,
+    rope_scaling: Mapping[str, Any] | None = None,
+    rope_scaling_length: int | None = None,
+    attn_kind: str | Sequence[str] = "mha",
+    layer_sliding_window_size: int = 1024,
+    sliding_rope_theta: float | None = None,
+    sliding_rope_scale: float | None = None,
+    soft_cap: float | None = None,
+    v_head_dim: int | None = None,
+    mla_original_qk_head_dim: int | None = None,
+    mla_original_v_head_dim: int | None = None,
+) -> tvm_ffi.Object:
+    """Returns TVM's own cache object, for the ``vm.builtin.*`` calls or for `KVCache`.
+
+    It needs no compiler. On CUDA the cache runs on the stream that is current in TVM now.
+
+    Args:
+        device: "cpu", "cuda", "cuda:1" or a TVM device.
+        max_batch_size: The most sequences in one step.
+        max_total_seq_len: The tokens that the pool holds, over all sequences.
+        prefill_chunk_size: The most tokens in one step.
+        support_sliding_window: Allows windows on single sequences. RoPE then runs inline.
+        rope_mode: "normal" stores rotated keys; "inline" rotates them as they are read.
+        rope_scale: Multiplies the position.
+        rotary_dim: The leading features of a head that rotate; by default all.
+        rope_scaling: The dict from a Hugging Face config. ``{"rope_type": "gptj"}`` pairs
+            neighbouring features.
+        rope_scaling_length: The sequence length whose frequencies "dynamic" and "longrope" use for
+            every token; by default `max_total_seq_len`.
+        attn_kind: "mha", "mha_sliding" or "mla", or a list with one for each layer.
+        layer_sliding_window_size: The window of "mha_sliding" layers. It counts the token itself.
+        sliding_rope_theta: Gives "mha_sliding" layers a RoPE of their own, without `rope_scaling`.
+        sliding_rope_scale: Likewise; multiplies their positions.
+        soft_cap: Turns each score into ``soft_cap * tanh(score / soft_cap)``.
+        v_head_dim: For MLA, the latent size. `head_dim` adds the RoPE part to it.
+        mla_original_qk_head_dim: For MLA, the size of the uncompressed q and k in self-attention.
+        mla_original_v_head_dim: Likewise for v.
+    """
+    import tvm
+
+    settings = _cache_settings.encode(
+        num_layers=num_layers,
+        num_qo_heads=num_qo_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        rope_mode=rope_mode,
+        rope_theta=rope_theta,
+        rope_scale=rope_scale,
+        rotary_dim=rotary_dim,
+        rope_scaling=rope_scaling,
+        rope_scaling_length=rope_scaling_length,
+        attn_kind=attn_kind,
+        layer_sliding_window_size=layer_sliding_window_size,
+        sliding_rope_theta=sliding_rope_theta,
+        sliding_rope_scale=sliding_rope_scale,
+        soft_cap=soft_cap,
+        v_head_dim=v_head_dim,
+        mla_original_qk_head_dim=mla_original_qk_head_dim,
+        mla_original_v_head_dim=mla_original_v_head_dim,
+    )
+    sizes = _shape(
+        max_batch_size=max_batch_size,
+        max_total_seq_len=max_total_seq_len,
+        prefill_chunk_size=prefill_chunk_size,
+        page_size=page_size,
+        support_sliding_window=support_sliding_window,
+    )
+    stages = _shape(first_layer=0, num_layers=num_layers)
+    example = tvm.runtime.empty((), _dtype_name(dtype), _tvm_device(device))
+    return _library.function("create_paged_kv_cache")(sizes, stages, settings, example, None)
+
+
+def _shape(**values: int) -> tvm_ffi.Shape:
+    for name, value in values.items():
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{_NAME}: {name} is {value!r}, expected an integer")
+        if abs(value) >= 2**63:
+            raise ValueError(f"{_NAME}: {name} is {value}, expected a 64-bit integer")
+    return tvm_ffi.Shape(tuple(int(operator.index(value)) for value in values.values()))
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"{_NAME}: dtype is {dtype!r}, expected one of {', '.join(_DTYPES)}")
+    return name
+
+
+def _tvm_device(device: Any) -> tvm_ffi.Device:
+    import tvm
+
+    kind, _, number = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
+        raise ValueError(f'{_NAME}: device is {device!r}, expected "cpu", "cuda" or "cuda:N"')
+    index = int(number or 0)
+    if kind == "cpu":
+        return tvm.cpu()
+    cuda = _library.info()["cuda"]
+    if index >= len(cuda["devices"]):
+        reason = cuda["problem"] or f"there are {len(cuda['devices'])} CUDA device(s)"
+        raise ValueError(f"{_NAME}: device is {device!r}, which is unavailable: {reason}")
+    _library.load_tvm_cuda_runtime()
+    return tvm.cuda(index)

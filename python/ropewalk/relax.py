@@ -1,0 +1,228 @@
+"""ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``. Needs TVM's compiler."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax.frontend import nn
+from tvm.relax.frontend.nn.llm import kv_cache
+
+from . import _cache_settings, _library, _scale
+
+__all__ = ["PagedKVCache", "use"]
+
+_logger = logging.getLogger(__name__)
+
+
+class PagedKVCache(kv_cache.PagedKVCache):
+    """Stands in for TVM's ``TIRPagedKVCache``, with the same arguments and methods.
+
+    The model holds no attention kernels, so ropewalk must be loaded wherever it runs. Name this
+    class in ``nn.spec.Object`` too, so that the model's functions get the methods below.
+    `ropewalk.create_paged_kv_cache` describes the keywords that TVM lacks.
+    """
+
+    def __new__(cls, *args: Any, **keywords: Any) -> "PagedKVCache":
+        # The exporter wraps a function's argument by calling the class with `_expr` and `_name`.
+        return super().__new__(_Argument if cls is PagedKVCache and "_expr" in keywords else cls)
+
+    def __init__(
+        self,
+        attn_kind: str | Sequence[str],
+        max_batch_size: tvm.tirx.Var | int,
+        max_total_seq_len: tvm.tirx.Var | int,
+        prefill_chunk_size: tvm.tirx.Var | int,
+        page_size: tvm.tirx.Var | int,
+        support_sliding_window: tvm.tirx.Var | int,
+        layer_partition: relax.ShapeExpr,
+        num_hidden_layers: int,
+        num_attention_heads: int,
+        num_key_value_heads: int,
+        qk_head_dim: int,
+        v_head_dim: int,
+        mla_original_qk_head_dim: int,
+        mla_original_v_head_dim: int,
+        rope_mode: kv_cache.RopeMode | int,
+        rope_scale: float,
+        rope_theta: float,
+        rope_scaling: Mapping[str, Any] | None,
+        rope_ext_factors: relax.Expr | int | None,
+        rotary_dim: int | None,
+        enable_disaggregation: bool,
+        dtype: str,
+        target: tvm.target.Target | None,
+        name: str = "paged_kv_cache",
+        *,
+        layer_sliding_window_size: int = 1024,
+        sliding_rope_theta: float | None = None,
+        sliding_rope_scale: float | None = None,
+        soft_cap: float | None = None,
+        rope_scaling_length: int | None = None,
+    ) -> None:
+        if enable_disaggregation:
+            raise ValueError(
+                "ropewalk.relax.PagedKVCache: enable_disaggregation is true, expected false: "
+                "KV transfer between machines is not supported"
+            )
+        if target is not None and target.kind.name not in ("llvm", "c", "cuda"):
+            raise ValueError(
+                f"ropewalk.relax.PagedKVCache: target is {target.kind.name}, expected a CPU or CUDA"
+            )
+        settings = _cache_settings.encode(
+            num_layers=num_hidden_layers,
+            num_qo_heads=num_attention_heads,
+            num_kv_heads=num_key_value_heads,
+            head_dim=qk_head_dim,
+            rope_mode=kv_cache.RopeMode(rope_mode).name.lower(),
+            rope_theta=rope_theta,
+            rope_scale=rope_scale,
+            rotary_dim=rotary_dim,
+            rope_scaling=rope_scaling or None,
+            rope_scaling_length=rope_scaling_length,
+            attn_kind=attn_kind,
+            layer_sliding_window_size=layer_sliding_window_size,
+            sliding_rope_theta=sliding_rope_theta,
+            sliding_rope_scale=sliding_rope_scale,
+            soft_cap=soft_cap,
+            v_head_dim=v_head_dim,
+            mla_original_qk_head_dim=mla_original_qk_head_dim or None,
+            mla_original_v_head_dim=mla_original_v_head_dim or None,
+        )
+        factors = getattr(rope_ext_factors, "_expr", rope_ext_factors)
+        has_factors = isinstance(getattr(factors, "ty", None), relax.TensorType)
+        _library.function("_check_cache_settings")(settings, has_factors)
+        sizes = max_batch_size, max_total_seq_len, prefill_chunk_size, page_size
+        create = relax.call_pure_packed(
+            "ropewalk.create_paged_kv_cache",
+            relax.ShapeExpr([*sizes, support_sliding_window]),
+            layer_partition,
+            tvm.ir.StringImm(settings),
+            relax.op.zeros((), dtype),
+            factors if has_factors else relax.prim_value(0),
+            ty_args=relax.AnyType(),
+        )
+        super().__init__(_expr=create, _name=name)
+
+    def attention_with_fused_qkv(
+        self,
+        layer_id: int,
+        qkv: nn.Tensor,
+        num_qo_heads: int,
+        sm_scale: float | None = None,
+        *,
+        attn_score_scaling_factor: float | None = None,
+    ) -> nn.Tensor:
+        """Stores K and V and attends. `attn_score_scaling_factor` multiplies 1/sqrt(head_dim)."""
+        scale = _scale.softmax_scale(
+            "ropewalk.relax.PagedKVCache.attention_with_fused_qkv",
+            int(qkv.shape[-1]),
+            sm_scale,
+            attn_score_scaling_factor,
+        )
+        return super().attention_with_fused_qkv(layer_id, qkv, num_qo_heads, scale)
+
+    def self_attention(
+        self, layer_id: int, q: nn.Tensor, k: nn.Tensor, v: nn.Tensor, sm_scale: float
+    ) -> tuple[nn.Tensor, nn.Tensor]:
+        """Attention among the step's own tokens, and its LSE."""
+        out, lse = _attend(self, "self_attention", layer_id, sm_scale, [q, k, v], v.shape[-1], True)
+        return out, lse
+
+    def cross_attention(
+        self, layer_id: int, q: nn.Tensor, v_head_dim: int, sm_scale: float
+    ) -> tuple[nn.Tensor, nn.Tensor]:
+        """Attention to the cached tokens, and its LSE."""
+        out, lse = _attend(self, "cross_attention", layer_id, sm_scale, [q], v_head_dim, True)
+        return out, lse
+
+    def attention_with_shared_kv(
+        self,
+        source_layer_id: int,
+        q: nn.Tensor,
+        current_k: nn.Tensor,
+        current_v: nn.Tensor,
+        sm_scale: float,
+    ) -> nn.Tensor:
+        """Attention to the K and V of a layer that has already run in this step."""
+        inputs, width = [q, current_k, current_v], current_v.shape[-1]
+        name = "attention_with_shared_kv"
+        return _attend(self, name, source_layer_id, sm_scale, inputs, width, False)[0]
+
+    def append_mla_kv(self, layer_id: int, kv: nn.Tensor) -> "PagedKVCache":
+        """Stores the latent K/V. Use the returned cache from here on, which orders the calls."""
+        return _Argument(_expr=super().append_mla_kv(layer_id, kv)._expr, _name="paged_kv_cache")
+
+
+class _Argument(PagedKVCache):
+    """A cache that already exists."""
+
+    def __init__(self, *, _expr: relax.Expr, _name: str) -> None:
+        kv_cache.PagedKVCache.__init__(self, _expr=_expr, _name=_name)
+
+
+def _attend(
+    cache: kv_cache.PagedKVCache,
+    function: str,
+    layer: int,
+    sm_scale: float,
+    inputs: list[nn.Tensor],
+    width: int,
+    with_lse: bool,
+) -> list[nn.Tensor]:
+    """Calls our form of a TVM builtin: the one that tells the kernels which layer runs."""
+    batch, length, heads, _ = inputs[0].shape
+    tokens = batch * length
+    flat = [x.reshape(tokens, *x.shape[2:])._expr for x in inputs]
+    types = [relax.TensorType((tokens, heads, width), inputs[0].dtype)]
+    if with_lse:
+        types.append(relax.TensorType((tokens, heads), "float32"))
+    arguments = [cache._expr, relax.prim_value(layer), relax.prim_value(float(sm_scale)), *flat]
+    builder = relax.BlockBuilder.current()
+    result = builder.emit(relax.call_dps_packed(f"ropewalk.{function}", arguments, types))
+    parts = [builder.emit(result[i]) for i in range(2)] if with_lse else [result]
+    outputs = [nn.Tensor(_expr=part) for part in parts]
+    return [x.reshape(batch, length, *x.shape[1:]) for x in outputs]
+
+
+def _construct_ours(self: kv_cache.PagedKVCache, *args: Any, **keywords: Any) -> None:
+    self._expr = PagedKVCache(*args, **keywords)._expr
+    _logger.info("ropewalk supplies the kernels of this %s", type(self).__name__)
+    if type(self) in _STOCK_CLASSES:  # a subclass keeps its own methods
+        self.__class__ = PagedKVCache
+
+
+_STOCK_CLASSES = kv_cache.TIRPagedKVCache, kv_cache.FlashInferPagedKVCache
+_REPLACEMENTS = {(cls, "__init__"): _construct_ours for cls in _STOCK_CLASSES} | {
+    # A model's functions usually get the cache as TVM's base class.
+    (kv_cache.PagedKVCache, name): getattr(PagedKVCache, name)
+    for name in ("self_attention", "cross_attention", "attention_with_shared_kv")
+}
+_ORIGINALS = {place: getattr(*place) for place in _REPLACEMENTS}
+_lock = threading.Lock()
+_open_uses = 0
+
+
+@contextlib.contextmanager
+def use() -> Iterator[None]:
+    """Makes code that builds ``TIRPagedKVCache`` or ``FlashInferPagedKVCache`` get ours.
+
+    It changes the classes themselves, so it holds on every thread, for names imported earlier and
+    for subclasses. Each replacement is logged at level INFO to the logger ``ropewalk.relax``.
+    """
+    _count_use(1)
+    try:
+        yield
+    finally:
+        _count_use(-1)
+
+
+def _count_use(change: int) -> None:
+    global _open_uses
+    with _lock:
+        _open_uses += change
+        for (cls, name), method in (_REPLACEMENTS if _open_uses else _ORIGINALS).items():
+            setattr(cls, name, method)
