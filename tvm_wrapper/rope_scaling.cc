@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "tvm_wrapper/json_text.h"
+
 namespace ropewalk {
 namespace {
 
@@ -31,7 +33,7 @@ class ScalingDict {
   explicit ScalingDict(std::string_view text) {
     if (text.empty()) return;
     ffi::String problem;
-    const ffi::Any parsed = ffi::json::Parse(ffi::String(text.data(), text.size()), &problem);
+    const ffi::Any parsed = ParseJson(text, &problem);
     if (!problem.empty()) Refuse("rope_scaling is not valid JSON: " + std::string(problem));
     if (parsed == nullptr) return;
     const auto object = parsed.as<ffi::json::Object>();
