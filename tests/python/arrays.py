@@ -44,6 +44,10 @@ def to_tvm(values, device, dtype=None):
     """A dense copy on `device` as a TVM tensor, rounded to `dtype` if given."""
     import tvm
 
+    import ropewalk
+
+    if device != "cpu":
+        ropewalk._library.load_tvm_cuda_runtime()
     array = np.array(values if dtype is None else rounded(values, dtype), order="C")
     return tvm.runtime.empty(array.shape, array.dtype.name, tvm.device(device)).copyfrom(array)
 

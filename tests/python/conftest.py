@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 
 import pytest
 
@@ -41,6 +42,18 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU that PyTorch can use")
     if item.get_closest_marker("compiler") and not has_compiler():
         pytest.skip("TVM's compiler library is absent")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """A bad access breaks CUDA for the whole process, so pytest-xdist is made to start another."""
+    if item.get_closest_marker("cuda") and has_gpu() and "PYTEST_XDIST_WORKER" in os.environ:
+        import torch
+
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

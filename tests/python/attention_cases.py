@@ -1,0 +1,144 @@
+"""The one list of attention cases, for every device.
+
+On CUDA an entry with one token or at most 32 rows (tokens x GQA group) takes the split-key kernel
+and any other a prefill kernel, so most settings come as a "decode" and a "prefill" case. A name
+then tells which kernel is wrong.
+"""
+
+from arrays import FLOAT_TYPES
+from attention_batch import Case
+
+HALVES = ("float16", "bfloat16")
+DECODE = ((1, 1), (1, 17), (1, 300), (2, 131), (1, 64), (1, 1100))
+PREFILL = ((40, 40), (150, 150), (70, 333))
+MIXED = ((1, 700), (0, 9), (130, 130), (3, 0), (5, 77), (0, 0), (1, 1), (200, 461), (50, 20))
+WORK = {"decode": DECODE, "prefill": PREFILL}
+EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257)
+SPLIT_EDGES = (511, 512, 513, 1023, 1024, 1025, 2047, 2048, 2049, 4095, 4097)
+MLA = {"layout": "mla", "dim": 576, "v_dim": 512, "sm_scale": 192**-0.5}
+
+CASES = {}
+TINY_CASES = {}
+
+
+def add(name, entries, into=CASES, **settings):
+    assert name not in into, name
+    into[name] = Case(tuple(entries), **settings)
+
+
+def add_both(name, **settings):
+    for work, entries in WORK.items():
+        add(f"{work}-{name}", entries, **settings)
+
+
+for dtype in FLOAT_TYPES:
+    for layout in ("ragged", "paged", "pair"):
+        common = {"layout": layout, "dtype": dtype}
+        add_both(f"{layout}-{dtype}", dim=128, **common)
+        add(f"mixed-{layout}-{dtype}", MIXED, **common)
+        add(f"strided-{layout}-{dtype}", MIXED, strided=True, index="int64", **common)
+    for scores in ("flat", "rising", "falling"):
+        add_both(f"{scores}-{dtype}", scores=scores, dtype=dtype, dim=128)
+    add_both(f"qk192-v128-{dtype}", layout="ragged", dtype=dtype, dim=192, v_dim=128, heads=(3, 3))
+    add_both(f"all-options-{dtype}", dtype=dtype, window=90, soft_cap=3.0, sinks=True, sm_scale=0.2)
+    add_both(f"mla16-{dtype}", heads=(16, 1), dtype=dtype, **MLA)
+
+for heads in ((1, 1), (12, 12), (3, 1), (5, 1), (12, 2), (28, 4), (32, 8), (16, 1), (33, 1)):
+    add_both("heads{}to{}".format(*heads), heads=heads, dim=128 if heads[0] % 2 else 64)
+for heads in ((64, 1), (64, 8), (71, 1), (160, 1)):
+    entries = ((1, 300), (1, 3), (2, 70), (9, 140))
+    add("mixed-heads{}to{}".format(*heads), entries, heads=heads, dim=128, dtype="bfloat16")
+
+for page_size in (1, 3, 8, 32, 48, 64, 256):
+    add_both(f"page{page_size}", page_size=page_size, dim=128)
+    add(f"mixed-pair-page{page_size}", MIXED, page_size=page_size, layout="pair", dtype="bfloat16")
+
+for dim in range(8, 257, 8):
+    entries = ((1, 150), (3, 35), (70, 135))
+    layout = "ragged" if dim % 24 == 0 else "paged"
+    add(f"mixed-dim{dim}", entries, dim=dim, dtype=HALVES[dim // 8 % 2], layout=layout)
+for dim in (8, 72, 256):
+    add(f"mixed-dim{dim}-float32", MIXED, dim=dim, dtype="float32")
+for dtype in HALVES:
+    for layout in ("ragged", "paged"):
+        add_both(f"dim256-{layout}-{dtype}", dim=256, layout=layout, dtype=dtype)
+add_both("pair-qk192-v128", layout="pair", dim=192, v_dim=128)
+add_both("qk64-v128", layout="ragged", dim=64, v_dim=128)
+add_both("qk256-v8", layout="ragged", dim=256, v_dim=8)
+
+for layout in ("ragged", "paged"):
+    for dim in (64, 128):
+        common = {"layout": layout, "dim": dim, "heads": (2, 1)}
+        name = f"edges-{layout}-dim{dim}"
+        add(f"decode-{name}", [(1, n) for n in EDGES + SPLIT_EDGES], **common)
+        add(f"prefill-{name}", [(n, n) for n in EDGES], **common)
+        add(f"chunk-{name}", [(33, 33 + n) for n in EDGES], **common)
+    add(f"rows-1-to-36-{layout}", [(n, 90) for n in range(1, 37)], layout=layout, heads=(2, 2))
+    add(f"mixed-noncausal-{layout}", MIXED, layout=layout, causal=False)
+    add(f"prefill-more-rows-than-keys-{layout}", ((300, 20), (140, 0), (200, 129)), layout=layout)
+    add(f"no-keys-{layout}", ((1, 0), (70, 0)), layout=layout)
+    add(f"no-rows-{layout}", ((0, 5), (0, 0)), layout=layout)
+add_both("noncausal", causal=False, dim=128)
+
+for window in (1, 2, 16, 63, 128, 200, 5000):
+    add_both(f"window{window}", window=window, dim=128 if window % 2 == 0 else 64)
+add_both("window-flat-ragged", window=37, scores="flat", layout="ragged")
+add_both("window-noncausal", window=50, causal=False)
+add_both("cap50", soft_cap=50.0, sm_scale=1.0, dim=256, dtype="bfloat16")
+add_both("cap1", soft_cap=1.0, dim=128)
+add_both("sinks", sinks=True, heads=(16, 2))
+add("mixed-sinks-ragged", MIXED, sinks=True, layout="ragged", dim=128)
+for sm_scale in (-0.2, 0.0, 1e-5, 1.0):
+    add_both(f"scale{sm_scale}", sm_scale=sm_scale)
+add_both("negative-scale-capped", sm_scale=-0.3, soft_cap=4.0, window=100)
+
+for dtype in HALVES:
+    for dim in (64, 128, 256):
+        add_both(f"fp8-dim{dim}-{dtype}", fp8=True, dim=dim, dtype=dtype)
+add("mixed-fp8-pair-dim72-page3", MIXED, fp8=True, layout="pair", dim=72, page_size=3)
+add("mixed-fp8-dim8", MIXED, fp8=True, dim=8)
+add("mixed-fp8-all-options", MIXED, fp8=True, window=90, soft_cap=3.0, sinks=True, heads=(7, 1))
+
+for dtype in HALVES:
+    add(f"decode-mla128-{dtype}", ((1, 1), (1, 700), (1, 65)), heads=(128, 1), dtype=dtype, **MLA)
+add("mixed-mla128", ((2, 70), (0, 4), (1, 0), (7, 130)), heads=(128, 1), page_size=64, **MLA)
+add("mixed-mla5-noncausal", MIXED, heads=(5, 1), causal=False, page_size=1, index="int64", **MLA)
+add("mixed-mla-small-latent", MIXED, layout="mla", dim=48, v_dim=32, page_size=3)
+add("mixed-mla-latent256", MIXED, layout="mla", dim=288, v_dim=256, strided=True)
+
+add("decode-long", ((1, 20000), (1, 5), (4, 9001)), heads=(4, 1), dim=128)
+add("decode-long-float32", ((1, 20000),), heads=(2, 1), dtype="float32")
+add("decode-long-rising", ((1, 12345),), dtype="bfloat16", scores="rising", sinks=True)
+add("decode-long-window", ((1, 20000), (3, 4100)), window=4096, heads=(7, 1))
+add("decode-long-fp8", ((1, 16385),), fp8=True, heads=(8, 1), dim=128)
+add("decode-long-mla", ((1, 6000),), heads=(16, 1), **MLA)
+add("prefill-long-chunk", ((70, 20000),), heads=(2, 1), dim=128)
+add("prefill-long-window", ((300, 6000),), heads=(2, 1), window=1000, dtype="bfloat16")
+add("prefill-long", ((1500, 1500),), heads=(2, 1), dim=128, layout="ragged")
+
+# More work than a persistent grid has blocks, and more entries than a block has threads.
+add("decode-many", [(1, 1 + 37 * i % 700) for i in range(150)], heads=(8, 4))
+add("prefill-many", [(33 + 7 * i, 40 + 11 * i) for i in range(24)], heads=(8, 8))
+add("mixed-many", [((1, 0, 2, 1, 40)[i % 5], i % 53) for i in range(2100)], heads=(2, 1), dim=32)
+
+# Small enough for compute-sanitizer, and between them they reach every kernel.
+TINY = ((1, 600), (0, 3), (2, 0), (3, 19), (45, 150))
+for name, settings in {
+    "float32": {"dtype": "float32", "window": 100},
+    "dim64": {},
+    "dim64-ragged": {"layout": "ragged", "dtype": "bfloat16"},
+    "dim128": {"dim": 128, "dtype": "bfloat16"},
+    "dim128-ragged": {"dim": 128, "layout": "ragged", "causal": False},
+    "dim256": {"dim": 256},
+    "dim72-page3": {"dim": 72, "page_size": 3, "index": "int64"},
+    "dim8-page1": {"dim": 8, "page_size": 1},
+    "pair-strided": {"layout": "pair", "strided": True, "page_size": 48, "dim": 128},
+    "qk192-v128": {"layout": "ragged", "dim": 192, "v_dim": 128},
+    "group7-options": {"heads": (7, 1), "window": 70, "soft_cap": 5.0, "sinks": True},
+    "group40": {"heads": (40, 1)},
+    "fp8": {"fp8": True, "dim": 128},
+    "fp8-dim72": {"fp8": True, "dim": 72, "dtype": "bfloat16"},
+    "mla16": {"heads": (16, 1), **MLA},
+}.items():
+    add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})
+add("tiny-mla128", ((1, 150), (2, 9)), TINY_CASES, heads=(128, 1), **MLA)

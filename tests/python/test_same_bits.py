@@ -1,0 +1,92 @@
+"""A sequence's bits depend on its own data and lengths, and on nothing else."""
+
+import numpy as np
+import pytest
+
+from arrays import assert_same_bits
+from attention_batch import Batch, Case, make_sequence, make_sequences
+from attention_cases import MLA
+from sample_calls import CALLS
+
+ENTRIES = ((1, 2500), (1, 7), (3, 1100), (0, 30), (17, 40), (150, 420), (2, 0), (1, 257))
+SETTINGS = {
+    "float16": {"dim": 128, "heads": (8, 2)},
+    "bfloat16": {"dtype": "bfloat16", "heads": (3, 3)},
+    "float32": {"dtype": "float32"},
+    "ragged": {"layout": "ragged", "dim": 128},
+    "options": {"heads": (7, 1), "dim": 72, "window": 300, "soft_cap": 5.0, "sinks": True},
+    "rising": {"scores": "rising", "page_size": 3},
+    "fp8": {"fp8": True, "layout": "pair", "dim": 128},
+    "mla": {"heads": (4, 1), **MLA},
+}
+every_setting = pytest.mark.parametrize("name", SETTINGS)
+
+
+def by_entry(batch):
+    out, lse = batch.run()
+    return [(out[batch.rows(i)], lse[batch.rows(i)]) for i in range(len(batch.sequences))]
+
+
+def assert_entries_same(results, expected):
+    for entry, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert_same_bits(result[0], wanted[0], f"out of entry {entry}")
+        assert_same_bits(result[1], wanted[1], f"lse of entry {entry}")
+
+
+@every_setting
+def test_from_run_to_run(device, name):
+    batch = Batch(Case(ENTRIES, **SETTINGS[name]), device)
+    first = by_entry(batch)
+    for _ in range(3):
+        assert_entries_same(by_entry(batch), first)
+
+
+@every_setting
+def test_alone_or_in_a_batch(device, name):
+    case = Case(ENTRIES, **SETTINGS[name])
+    batch = Batch(case, device)
+    alone = [by_entry(Batch(case, device, [sequence]))[0] for sequence in batch.sequences]
+    assert_entries_same(alone, by_entry(batch))
+
+
+@every_setting
+def test_in_any_order_and_on_any_pages(device, name):
+    case = Case(ENTRIES, **SETTINGS[name])
+    batch = Batch(case, device)
+    expected = by_entry(batch)
+    for seed in (1, 2):
+        order = np.random.default_rng(seed).permutation(len(ENTRIES))
+        moved = Batch(case, device, [batch.sequences[i] for i in order], placement=seed)
+        assert_entries_same(by_entry(moved), [expected[i] for i in order])
+
+
+@every_setting
+def test_whatever_the_strides_and_index_width(device, name):
+    case = Case(ENTRIES, **SETTINGS[name])
+    other = case.but(strided=True, index="int64")
+    assert_entries_same(by_entry(Batch(other, device)), by_entry(Batch(case, device)))
+
+
+@pytest.mark.parametrize("layout", ["ragged", "paged", "pair", "mla"])
+@pytest.mark.parametrize("others", [63, 400])
+def test_one_decode_row_among_many(device, layout, others):
+    case = Case(((1, 4096),), layout, heads=(8, 2))
+    [sequence] = make_sequences(case)
+    rng = np.random.default_rng(1)
+    crowd = [make_sequence(case, rng, 1, keys) for keys in rng.integers(1, 40000 // others, others)]
+    crowd.insert(others // 2, sequence)
+    among = by_entry(Batch(case, device, crowd))[others // 2]
+    assert_entries_same([among], by_entry(Batch(case, device, [sequence])))
+
+
+@pytest.mark.parametrize("name", ["apply_rope_pos_ids", "rotary_embedding", "merge_states"])
+def test_a_token_alone_or_among_many(device, name):
+    call = CALLS[name]
+    per_token = set(call.names("ifV")) - {"cos_sin_cache"}
+
+    def results(tokens):
+        picked = {n: call.arguments[n][tokens] for n in per_token}
+        return call._replace(arguments=call.arguments | picked).results(device)
+
+    for many, one in zip(results(np.arange(3000) % 48), results([5]), strict=True):
+        assert_same_bits(many[5::48], np.repeat(one, len(many[5::48]), axis=0))
