@@ -16,6 +16,7 @@ _TABLE = "head_size cos_sin_cache is_neox"
 _OPTIONS = "causal sm_scale window soft_cap sinks"
 _PAGE_TABLE = "page_indptr page_indices last_page_len"
 _MAX_ROTARY_DIM = 1024
+_MAX_LATENT_VALUE_DIM = 512
 
 apply_rope_pos_ids_inplace = Kernel("apply_rope_pos_ids_inplace", f"&q &k pos_ids {_ROPE}").run
 apply_rope_inplace = Kernel("apply_rope_inplace", f"&q &k indptr offsets {_ROPE}").run
@@ -89,14 +90,14 @@ def paged_attention(
 
 def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     *tensors, v_head_dim, causal, sm_scale, return_lse = arguments
-    _check_size("mla_attention", "v_head_dim", v_head_dim, 1, width_of(tensors[0]) or 512)
+    _check_size("mla_attention", "v_head_dim", v_head_dim, 8, _MAX_LATENT_VALUE_DIM)
     options = causal, sm_scale, None, None, None, None
     return _attend(_mla_attention, v_head_dim, *tensors, *options, return_lse)
 
 
 def mla_attention_out(*arguments: Any) -> None:
     *tensors, v_head_dim, causal, sm_scale, out, lse = arguments
-    if width_of(out) not in (0, v_head_dim):
+    if getattr(out, "ndim", 3) == 3 and width_of(out) not in (0, v_head_dim):
         raise ValueError(
             f"ropewalk.mla_attention: out is {width_of(out)} wide, "
             f"expected v_head_dim, {v_head_dim!r}"
