@@ -1,0 +1,50 @@
+"""Digests of seeded outputs. Run as a script, it prints those of the CPU as JSON."""
+
+import hashlib
+import json
+import os
+import platform
+
+import ropewalk
+from arrays import FLOAT_TYPES, to_numpy
+from attention_batch import Batch
+from attention_cases import CASES, TINY_CASES
+from sample_calls import sample_calls
+
+LARGER_CASES = (
+    "decode-long",
+    "decode-long-float32",
+    "decode-long-fp8",
+    "prefill-long",
+    "prefill-rising-bfloat16",
+    "mixed-paged-float32",
+)
+
+
+def back_end(device):
+    """The name that digests are kept under: what, beside the inputs, decides the bits."""
+    if device == "cpu":
+        return f"{platform.machine()}-{ropewalk._library.info()['cpu']['instruction_set']}"
+    import torch
+
+    major, minor = torch.cuda.get_device_capability()
+    if major == 9:
+        return os.environ.get("ROPEWALK_CUDA_PATH") or "sm90"
+    return f"sm80-on-{major}.{minor}"  # tensor cores round differently from one family to the next
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(to_numpy(x).tobytes() for x in tensors)).hexdigest()[:12]
+
+
+def compute(device):
+    cases = TINY_CASES | {name: CASES[name] for name in LARGER_CASES}
+    digests = {name: digest(Batch(case, device).run()) for name, case in cases.items()}
+    calls = [sample_calls(dtype) for dtype in FLOAT_TYPES]
+    for name in calls[0]:
+        digests[name] = digest(x for typed in calls for x in typed[name].results(device))
+    return {back_end(device): digests}
+
+
+if __name__ == "__main__":
+    print(json.dumps(compute("cpu")))
