@@ -1,0 +1,5 @@
+import sys
+
+from ropewalk._cli import main
+
+sys.exit(main())

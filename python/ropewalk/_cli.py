@@ -1,0 +1,93 @@
+"""The `ropewalk` command: its arguments, and how it reports failure."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ropewalk._models.errors import UserError
+from ropewalk._models.target import DTYPES
+
+_MODEL_HELP = "a Hugging Face name or a folder"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ropewalk: error: {message} (see {self.prog} --help)\n")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, but got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ropewalk",
+        description="Run language models through TVM's paged KV cache on ropewalk's kernels.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    generate = command("generate", "continue prompts by greedy decoding")
+    generate.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}, compiled or not")
+    generate.add_argument(
+        "prompts", metavar="PROMPT", nargs="+", help="used as typed; several run as one batch"
+    )
+    generate.add_argument(
+        "--max-new-tokens", metavar="N", type=_count, default=32, help="default: 32"
+    )
+    generate.add_argument(
+        "--json", action="store_true", help="print one JSON object for each prompt, one a line"
+    )
+
+    compile_ = command("compile", "write a folder that runs without TVM's compiler or nvcc")
+    compile_.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    compile_.add_argument(
+        "-o", "--output", metavar="DIR", required=True, help="the folder to write"
+    )
+    compile_.add_argument(
+        "--arch", help="such as sm_90 or x86-64-v3; default: this machine's, without AVX-512"
+    )
+
+    for each in (generate, compile_):
+        each.add_argument("--device", choices=("cpu", "cuda"), help="default: cpu")
+        each.add_argument(
+            "--dtype", choices=DTYPES, help="default: float32 on cpu, float16 on cuda"
+        )
+
+    command("info", "show the build and the devices")
+    return parser
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)  # Unwinds, so that nothing half written stays behind.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        from ropewalk._models import commands  # Importing TVM is slow, and --help needs none of it.
+
+        commands.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UserError, OSError, MemoryError) as error:
+        message = " ".join(str(error).split()) or "out of memory"
+        print(f"ropewalk: error: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("ropewalk: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,1 @@
+"""The decoder behind the command line. Only `compiler/` needs TVM's compiler library."""

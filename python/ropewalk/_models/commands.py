@@ -1,0 +1,144 @@
+"""What each command does. Results go to stdout and all else to stderr."""
+
+import io
+import json
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+
+from ropewalk import _library
+from ropewalk._models.artifact import TOKENIZER, check_destination, is_artifact
+from ropewalk._models.compile_cache import cache_folder, has_compiler
+from ropewalk._models.devices import open_device
+from ropewalk._models.errors import UserError
+from ropewalk._models.hub import find_model
+from ropewalk._models.model import Model, check_prompts
+from ropewalk._models.source import ArtifactSource, CheckpointSource
+from ropewalk._models.target import checked_arch, portable_cpu_arch
+from ropewalk._models.text import Tokenizer
+
+
+def run(arguments: Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
+    {"generate": _generate, "compile": _compile, "info": _info}[arguments.command](arguments)
+
+
+def _report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _generate(arguments: Namespace) -> None:
+    texts: list[str] = arguments.prompts
+    if "" in texts:
+        name = "the prompt" if len(texts) == 1 else f"prompt {texts.index('') + 1}"
+        raise UserError(f"{name} is empty")
+    if arguments.device:
+        open_device(arguments.device)
+    folder = find_model(arguments.model, _report)
+    source = (
+        ArtifactSource(folder, arguments.device, arguments.dtype)
+        if is_artifact(folder)
+        else CheckpointSource(folder, arguments.device or "cpu", arguments.dtype)
+    )
+    tokenizer = Tokenizer(folder / TOKENIZER)
+    prompts = [tokenizer.encode(text) for text in texts]
+    check_prompts(prompts, source.manifest)
+    _run_batch(source.load(_report), tokenizer, prompts, arguments)
+
+
+def _run_batch(
+    model: Model, tokenizer: Tokenizer, prompts: list[list[int]], arguments: Namespace
+) -> None:
+    texts: list[str] = arguments.prompts
+    outputs: list[list[int]] = [[] for _ in prompts]
+    shown = ""  # The first prompt streams; the others follow when the batch ends.
+    if not arguments.json:
+        print(texts[0], end="", flush=True)
+    times = [time.perf_counter()]
+    for tokens in model.generate(prompts, arguments.max_new_tokens):
+        times.append(time.perf_counter())
+        for index, token in tokens.items():
+            outputs[index].append(token)
+        if not arguments.json and 0 in tokens:
+            # A character that spans several tokens is a replacement mark until its last one.
+            text = tokenizer.continuation(prompts[0], outputs[0]).rstrip("\ufffd")
+            print(text[len(shown) :], end="", flush=True)
+            shown = text
+
+    for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+        text = tokenizer.continuation(prompt, output)
+        if arguments.json:
+            print(json.dumps({"text": text, "token_ids": output}), flush=True)
+        else:
+            print(f"\n{texts[index]}{text}" if index else text[len(shown) :], flush=True)
+        if (
+            len(output) < arguments.max_new_tokens
+            and output[-1] not in model.manifest.eos_token_ids
+        ):
+            _report(f"Stopped at the model's context of {model.manifest.context_length} tokens")
+
+    rates = []
+    if len(times) > 1:
+        rates.append(_rate("prefill", sum(map(len, prompts)), times[1] - times[0]))
+    if len(times) > 2:
+        rates.append(_rate("decode", sum(map(len, outputs)) - len(outputs), times[-1] - times[1]))
+    if rates:
+        _report("; ".join(rates))
+
+
+def _rate(phase: str, tokens: int, seconds: float) -> str:
+    return f"{phase}: {tokens} token{'s' * (tokens != 1)}, {tokens / seconds:.1f} tokens/s"
+
+
+def _compile(arguments: Namespace) -> None:
+    device = arguments.device or "cpu"
+    arch = None
+    if arguments.arch is not None:
+        arch = checked_arch(device, arguments.arch)
+    elif device == "cpu":
+        arch = portable_cpu_arch()
+    elif _cuda_problem():
+        raise UserError("there is no GPU here to compile for; name one, such as --arch sm_90")
+    if not arguments.output:
+        raise UserError("the output folder's name is empty")
+    output = Path(arguments.output).expanduser()
+    check_destination(output)
+    folder = find_model(arguments.model, _report)
+    if is_artifact(folder):
+        raise UserError(f"{folder} is compiled already; name the checkpoint that it came from")
+    source = CheckpointSource(folder, device, arguments.dtype, arch)
+    Tokenizer(folder / TOKENIZER)  # Find a fault here, and not on the other host.
+    source.export(output, _report)
+    _report(f"Wrote {output} for {device} ({source.manifest.arch}, {source.manifest.dtype})")
+
+
+def _cuda_problem() -> str | None:
+    try:
+        open_device("cuda")
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _info(arguments: Namespace) -> None:
+    info = _library.info()
+    cpu, cuda = info["cpu"], info["cuda"]
+    compiler = "with its compiler" if has_compiler() else "runtime only"
+    lines = [
+        ("ropewalk", info["version"]),
+        ("library", _library.path()),
+        ("TVM", f"{tvm.__version__}, {compiler}; tvm-ffi {tvm_ffi.__version__}"),
+        ("compile cache", cache_folder()),
+        ("CPU", f"{cpu['instruction_set']}, {cpu['threads']} threads"),
+        ("CUDA kernels", cuda["architectures"] if cuda["built"] else "not built"),
+        *((f"GPU {index}", device) for index, device in enumerate(cuda["devices"])),
+    ]
+    for name, value in lines:
+        print(f"{name + ':':15}{value}")
+    if problem := _cuda_problem():
+        print(problem)

@@ -1,0 +1,283 @@
+"""Turn the config.json of each supported family into one description of a decoder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ropewalk._models.errors import read_json_object
+from ropewalk._models.rope_config import Rope, read_rope
+from ropewalk._models.settings import Settings
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    family: str
+    vocab_size: int
+    context_length: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    activation: str
+    norm_epsilon: float
+    tied_embeddings: bool
+    rope: Rope | None = None  # None: learned positions
+    rms_norm: bool = False  # else layer norm
+    norm_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    gated_mlp: bool = False
+    qk_norm: bool = False
+    parallel_residual: bool = False  # attention and MLP both read the layer's input
+    shared_norm: bool = False  # ... through the same norm
+    scale_by_head_dim: bool = True
+    scale_by_layer: bool = False
+    logit_scale: float = 1.0
+    window: int = 0
+    sliding_layers: tuple[int, ...] = ()
+
+    def sm_scale(self, layer: int) -> float:
+        scale = self.head_dim**-0.5 if self.scale_by_head_dim else 1.0
+        return scale / (layer + 1) if self.scale_by_layer else scale
+
+
+def read_config(path: Path) -> DecoderConfig:
+    return parse_config(read_json_object(path), str(path))
+
+
+def parse_config(values: dict[str, Any], source: str = "config.json") -> DecoderConfig:
+    settings = Settings(values, source)
+    family = _family(settings)
+    config = _FAMILIES[family][1](settings)
+    settings.refuse_unread()
+    if config.num_heads % config.num_kv_heads:
+        raise settings.error(
+            f"num_attention_heads ({config.num_heads}) must be a multiple of "
+            f"num_key_value_heads ({config.num_kv_heads})"
+        )
+    if config.head_dim % 8 or config.head_dim > 256:
+        raise settings.error(
+            f"the head size (head_dim) is {config.head_dim}, but must be a multiple of 8 up to 256"
+        )
+    return config
+
+
+def _family(settings: Settings) -> str:
+    classes = {name: family for family, (name, _) in _FAMILIES.items()}
+    architectures = settings.get("architectures") or []
+    if not isinstance(architectures, list) or not all(isinstance(a, str) for a in architectures):
+        raise settings.error(f"architectures must be a list of names, not {architectures!r}")
+    family = settings.get("model_type")
+    if family is None and not architectures:
+        raise settings.error("model_type is missing")
+    if family is None:
+        family = classes.get(architectures[0], architectures[0])
+    if not isinstance(family, str) or family not in _FAMILIES:
+        named = f" ({', '.join(architectures)})" if architectures not in ([], [family]) else ""
+        raise settings.error(
+            f"unknown architecture {family!r}{named}; model_type must be one of "
+            f"{', '.join(_FAMILIES)}"
+        )
+    expected = _FAMILIES[family][0]
+    # Early Llama conversions spell the class LLaMAForCausalLM.
+    if architectures and expected.lower() not in (name.lower() for name in architectures):
+        raise settings.error(
+            f"unknown architecture {', '.join(architectures)}; of {family}, only {expected} runs"
+        )
+    return family
+
+
+def _head_dim(settings: Settings, hidden_size: int, num_heads: int) -> int:
+    if hidden_size % num_heads:
+        raise settings.error(
+            f"the hidden size ({hidden_size}) must be a multiple of the heads ({num_heads})"
+        )
+    return hidden_size // num_heads
+
+
+def _activation(settings: Settings, key: str, default: str) -> str:
+    return _ACTIVATIONS[settings.choice(key, _ACTIVATIONS, default)]
+
+
+def _gpt2(settings: Settings) -> DecoderConfig:
+    hidden_size = settings.size("n_embd", "hidden_size", default=768)
+    num_heads = settings.size("n_head", "num_attention_heads", default=12)
+    return DecoderConfig(
+        family="gpt2",
+        vocab_size=settings.size("vocab_size", default=50257),
+        context_length=settings.size("n_positions", "max_position_embeddings", default=1024),
+        hidden_size=hidden_size,
+        intermediate_size=settings.size("n_inner", default=4 * hidden_size),
+        num_layers=settings.size("n_layer", "num_hidden_layers", default=12),
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_dim=_head_dim(settings, hidden_size, num_heads),
+        activation=_activation(settings, "activation_function", "gelu_new"),
+        norm_epsilon=settings.positive("layer_norm_epsilon", default=1e-5),
+        tied_embeddings=settings.flag("tie_word_embeddings", True),
+        norm_bias=True,
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+        scale_by_head_dim=settings.flag("scale_attn_weights", True),
+        scale_by_layer=settings.flag("scale_attn_by_inverse_layer_idx", False),
+    )
+
+
+def _rotary_family(
+    settings: Settings,
+    family: str,
+    *,
+    context: int,
+    epsilon: tuple[str, float] = ("rms_norm_eps", 1e-6),
+    activation: str = "silu",
+    tied: bool = False,
+    kv_heads: int | None = None,
+    rope: Callable[[Settings, int, int], tuple[Rope, int]] = read_rope,
+) -> DecoderConfig:
+    """What the families with RoPE share. The keywords are transformers' defaults for each."""
+    hidden_size = settings.size("hidden_size")
+    num_heads = settings.size("num_attention_heads")
+    head_dim = settings.size("head_dim", default=0) or _head_dim(settings, hidden_size, num_heads)
+    if kv_heads is None or settings.mentions("num_key_value_heads"):
+        kv_heads = settings.size("num_key_value_heads", default=num_heads)
+    context = settings.size("max_position_embeddings", default=context)
+    rotation, context = rope(settings, head_dim, context)
+    return DecoderConfig(
+        family=family,
+        vocab_size=settings.size("vocab_size"),
+        context_length=context,
+        hidden_size=hidden_size,
+        intermediate_size=settings.size("intermediate_size"),
+        num_layers=settings.size("num_hidden_layers"),
+        num_heads=num_heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        activation=_activation(settings, "hidden_act", activation),
+        norm_epsilon=settings.positive(epsilon[0], default=epsilon[1]),
+        tied_embeddings=settings.flag("tie_word_embeddings", tied),
+        rope=rotation,
+    )
+
+
+def _llama(settings: Settings) -> DecoderConfig:
+    attention_bias = settings.flag("attention_bias", False)
+    return replace(
+        _rotary_family(settings, "llama", context=2048),
+        rms_norm=True,
+        gated_mlp=True,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=settings.flag("mlp_bias", False),
+    )
+
+
+def _window(settings: Settings) -> int:
+    """Here null differs from absent: it switches the window off."""
+    return settings.size(
+        "sliding_window", default=0 if settings.mentions("sliding_window") else 4096
+    )
+
+
+def _sliding(config: DecoderConfig, window: int, layers: tuple[int, ...]) -> DecoderConfig:
+    if layers and 0 < window < config.context_length:
+        return replace(config, window=window, sliding_layers=layers)
+    return config
+
+
+def _mistral(settings: Settings) -> DecoderConfig:
+    config = _rotary_family(settings, "mistral", context=131072, kv_heads=8)
+    config = replace(config, rms_norm=True, gated_mlp=True)
+    return _sliding(config, _window(settings), tuple(range(config.num_layers)))
+
+
+def _qwen2(settings: Settings) -> DecoderConfig:
+    config = _rotary_family(settings, "qwen2", context=32768, kv_heads=32)
+    config = replace(config, rms_norm=True, gated_mlp=True, qkv_bias=True)
+    window = _window(settings)
+    if not settings.flag("use_sliding_window", False):
+        window = 0
+    first = settings.size("max_window_layers", default=28, least=0)
+    kinds = settings.get("layer_types")
+    if kinds is None:
+        return _sliding(config, window, tuple(range(first, config.num_layers)))
+    if not isinstance(kinds, list) or len(kinds) != config.num_layers:
+        raise settings.error(f"layer_types must list {config.num_layers} layers")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise settings.error(f"{kind!r} in layer_types is not implemented")
+    layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
+    if layers and not window:
+        raise settings.error(
+            "layer_types has sliding layers, which need use_sliding_window and sliding_window"
+        )
+    return _sliding(config, window, layers)
+
+
+def _gpt_neox(settings: Settings) -> DecoderConfig:
+    attention_bias = settings.flag("attention_bias", True)
+    config = _rotary_family(
+        settings,
+        "gpt_neox",
+        context=2048,
+        epsilon=("layer_norm_eps", 1e-5),
+        activation="gelu",
+        rope=partial(read_rope, neox=True),
+    )
+    if config.num_kv_heads != config.num_heads:
+        raise settings.error("num_key_value_heads is not implemented for gpt_neox")
+    return replace(
+        config,
+        norm_bias=True,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=True,
+        parallel_residual=settings.flag("use_parallel_residual", True),
+    )
+
+
+def _cohere(settings: Settings) -> DecoderConfig:
+    attention_bias = settings.flag("attention_bias", False)
+    config = _rotary_family(
+        settings,
+        "cohere",
+        context=8192,
+        epsilon=("layer_norm_eps", 1e-5),
+        tied=True,
+        rope=partial(read_rope, default_theta=500000.0, interleaved=True),
+    )
+    return replace(
+        config,
+        gated_mlp=True,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        qk_norm=settings.flag("use_qk_norm", False),
+        parallel_residual=True,
+        shared_norm=True,
+        logit_scale=settings.positive("logit_scale", default=0.0625),
+    )
+
+
+_FAMILIES: dict[str, tuple[str, Callable[[Settings], DecoderConfig]]] = {
+    "gpt2": ("GPT2LMHeadModel", _gpt2),
+    "llama": ("LlamaForCausalLM", _llama),
+    "mistral": ("MistralForCausalLM", _mistral),
+    "qwen2": ("Qwen2ForCausalLM", _qwen2),
+    "gpt_neox": ("GPTNeoXForCausalLM", _gpt_neox),
+    "cohere": ("CohereForCausalLM", _cohere),
+}

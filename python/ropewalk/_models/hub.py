@@ -1,0 +1,81 @@
+"""Find the folder that MODEL names, downloading it from the Hugging Face Hub if need be."""
+
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
+from ropewalk._models.config import read_config
+from ropewalk._models.errors import UserError, import_extra
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def find_model(name: str, report: Callable[[str], None]) -> Path:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if name and path.exists():
+        raise UserError(f"{name} is a file; name the folder that holds the model")
+    if not _HUB_NAME.fullmatch(name):
+        raise UserError(f"{name!r} is neither a folder nor a Hugging Face model name")
+    return _complete_copy(name) or _download(name, report)
+
+
+def _complete_copy(name: str) -> Path | None:
+    """A model that was downloaded before needs no network."""
+    try:
+        config = import_extra("huggingface_hub").try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    try:
+        needed = [folder / "tokenizer.json", *weight_files(folder)]
+    except UserError:
+        return None
+    return folder if all(path.exists() for path in needed) else None
+
+
+def _download(name: str, report: Callable[[str], None]) -> Path:
+    hub = import_extra("huggingface_hub")
+    errors = import_extra("huggingface_hub.errors")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    revision = None
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(name, file, revision=revision))
+        except errors.GatedRepoError as error:
+            raise UserError(
+                f"{name} is gated: accept its terms, then run: hf auth login"
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise UserError(f"{name} is neither a folder nor a Hugging Face model") from error
+        except errors.LocalEntryNotFoundError as error:
+            raise UserError(
+                f"{name} is neither a folder nor downloaded ({file} is missing), and Hugging Face "
+                "cannot be reached: check the network and HF_HUB_OFFLINE"
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # Which HTTP library raises depends on the hub's version.
+            raise UserError(f"cannot download {file} of {name}: {error}") from error
+
+    config = fetch("config.json")
+    if config is None:
+        raise UserError(f"{name} has no config.json")
+    read_config(config)  # Refuse a model that cannot run before downloading its weights.
+    folder = config.parent
+    revision = folder.name
+    if fetch("tokenizer.json") is None:
+        raise UserError(f"{name} has no tokenizer.json")
+    fetch("generation_config.json")
+    report(f"Downloading the weights of {name}")
+    if fetch(SINGLE_FILE) is None and fetch(INDEX_FILE) is None:
+        raise UserError(f"{name} has no weights in safetensors format")
+    for path in weight_files(folder):
+        fetch(path.name)
+    return folder

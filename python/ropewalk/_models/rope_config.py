@@ -1,0 +1,112 @@
+"""Gather the RoPE settings of a config.json, whether in the old keys or in `rope_parameters`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ropewalk._models.settings import Settings
+
+# For each type: the numbers that it needs, and those that it may have.
+_SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "dynamic": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (
+        (),
+        ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    rotary_dim: int
+    scaling: dict[str, Any]  # as the cache takes it; empty for plain RoPE
+
+
+def read_rope(
+    settings: Settings,
+    head_dim: int,
+    context: int,
+    *,
+    default_theta: float = 10000.0,
+    neox: bool = False,
+    interleaved: bool = False,
+) -> tuple[Rope, int]:
+    """Return the rotation and the context length, which scaling may extend."""
+    inner = _nested(settings)
+    # As in transformers, the nested spelling wins over the flat one.
+    flat_theta = ("rotary_emb_base", "rope_theta") if neox else ("rope_theta",)
+    theta = inner.positive(
+        "rope_theta", default=settings.positive(*flat_theta, default=default_theta)
+    )
+    flat_part = ("rotary_pct", "partial_rotary_factor") if neox else ("partial_rotary_factor",)
+    part = settings.positive(*flat_part, default=0.25 if neox else 1.0)
+    part = inner.positive("partial_rotary_factor", default=part)
+    if part != 1.0 and not neox:
+        raise settings.error(f"partial_rotary_factor = {part} is implemented only for gpt_neox")
+    rotary_dim = int(head_dim * min(part, 2.0))
+    if neox and (rotary_dim % 2 or not 0 < rotary_dim <= head_dim):
+        raise settings.error(
+            f"{' or '.join(flat_part)} = {part} must turn an even number of the "
+            f"{head_dim} features of a head"
+        )
+
+    original = inner.size("original_max_position_embeddings", default=context)
+    original = settings.size("original_max_position_embeddings", default=original)
+    scaling = _scaling(inner, original, context)
+    inner.refuse_unread()
+    if scaling.get("rope_type") == "yarn":
+        context = max(context, min(int(original * min(scaling["factor"], 2**31)), 2**31 - 1))
+    if interleaved:
+        if scaling:
+            raise settings.error(
+                f"rope_scaling of type {scaling['rope_type']} is not implemented for this family"
+            )
+        scaling = {"rope_type": "gptj"}
+    return Rope(theta, rotary_dim, scaling), context
+
+
+def _nested(settings: Settings) -> Settings:
+    merged: dict[str, Any] = {}
+    names = []
+    for name in ("rope_parameters", "rope_scaling"):
+        values = settings.get(name)
+        if values is None:
+            continue
+        if not isinstance(values, dict):
+            raise settings.error(f"{name} must be an object or null, not {values!r}")
+        names.append(name)
+        for key, value in values.items():
+            key = "rope_type" if key == "type" else key
+            # Users add `rope_scaling` to a file whose `rope_parameters` still say "default".
+            replaces_default = key == "rope_type" and merged.get(key) == "default"
+            if value is not None and merged.get(key, value) != value and not replaces_default:
+                raise settings.error(
+                    f"{name} sets {key} to {value!r}, but it is {merged[key]!r} too"
+                )
+            if value is not None:
+                merged[key] = value
+    return settings.nested(merged, " and ".join(names))
+
+
+def _scaling(inner: Settings, original: int, context: int) -> dict[str, Any]:
+    kind = inner.choice("rope_type", _SCALINGS, "default")
+    required, optional = _SCALINGS[kind]
+    scaling: dict[str, Any] = {"rope_type": kind}
+    for key in required + optional:
+        if inner.get(key) is not None:
+            scaling[key] = inner.positive(key, default=1.0)
+        elif key in required:
+            raise inner.error(f"rope_type {kind} needs {key}")
+    if kind in ("llama3", "yarn"):
+        scaling["original_max_position_embeddings"] = original
+    if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
+        raise inner.error("high_freq_factor must exceed low_freq_factor")
+    if kind == "yarn":
+        scaling.setdefault("factor", context / original)
+        scaling["truncate"] = inner.flag("truncate", True)
+        inner.get("finetuned")  # A note of the YaRN authors' own checkpoints.
+    # Dynamic scaling starts beyond max_position_embeddings, where our context ends.
+    return {} if kind in ("default", "dynamic") else scaling
