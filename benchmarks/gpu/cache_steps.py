@@ -94,7 +94,10 @@ class FilledCache:
         if stock_filled is not None:
             sizes = (batch, capacity, CHUNK)
             return stock.create_cache(HEADS, history.layers, sizes, stock_filled.is_set)
-        window = {"attn_kind": "mha_sliding", "layer_sliding_window_size": history.layer_window}
+        window: dict[str, Any] = {
+            "attn_kind": "mha_sliding",
+            "layer_sliding_window_size": history.layer_window,
+        }
         return ropewalk.create_paged_kv_cache(
             num_layers=history.layers,
             num_qo_heads=HEADS.qo,

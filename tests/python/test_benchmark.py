@@ -1,0 +1,134 @@
+"""The GPU benchmark's rows, checks and reports, on the CPU."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
+
+from benchmarks.gpu import ours, render, tables, targets, timing  # noqa: E402
+from benchmarks.gpu.attention import Attention, Inputs  # noqa: E402
+from benchmarks.gpu.shapes import LLAMA  # noqa: E402
+
+CPU = torch.device("cpu")
+
+
+def row(group, times, name="1 x 1k"):
+    results = {
+        contender: {"status": "ok", "us": us} if isinstance(us, float) else {"status": us}
+        for contender, us in times.items()
+    }
+    for result in results.values():
+        result |= {"reason": "a reason", "error": 0.5}
+        result.setdefault("us", 0.1)
+    return {"group": group, "name": name, "work": {"bytes": 1e6, "flops": 1e9}, "results": results}
+
+
+def write_run(path, rows, device="H100"):
+    path.write_text(json.dumps({"device": device, "versions": {}, "command": "go", "rows": rows}))
+    return path
+
+
+def test_every_row_is_right_at_tiny_sizes(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--dry-run", "--out", tmp_path]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert {row["group"] for row in rows} == set(targets.GROUPS)
+    assert all(row["results"]["ropewalk"]["error"] > 0 for row in rows if row["group"] != "scratch")
+    page = (tmp_path / "tables.md").read_text()
+    assert all(f"### {group.title}" in page for group in targets.GROUPS.values())
+
+
+def test_bad_contenders_are_named_and_the_others_are_timed():
+    x = Inputs(Attention(LLAMA, (1, 1), (40, 70)), CPU)
+    right = ours.attention(x)
+
+    def drops_a_key(i):
+        x.last_page_len[1] -= 1
+        right.run(i)
+        x.last_page_len[1] += 1
+
+    def raises(error):
+        raise error
+
+    builders = {
+        "absent": lambda: raises(timing.AbsentError("not installed")),
+        "raises": lambda: x.kernel(lambda _: raises(ValueError("no such shape"))),
+        "ropewalk": lambda: right,
+        "writes nothing": lambda: x.kernel(lambda _: None),
+        "drops a key": lambda: x.kernel(drops_a_key),
+    }
+    results = timing.measure(builders, "float16", CPU)
+    statuses = [results[name]["status"] for name in builders]
+    assert statuses == ["absent", "failed", "ok", "wrong", "wrong"]
+    assert results["raises"]["reason"] == "ValueError: no such shape"
+    assert 0 < results["ropewalk"]["us"] < math.inf
+
+
+@pytest.mark.parametrize(
+    ("group", "times", "verdicts"),
+    [
+        (
+            "decode",
+            {"floor/2": 101.0, "floor/4": 100.0, "flashinfer/a": 120.0, "flashinfer/b": 103.0},
+            ["0.995 met", "0.99 short"],
+        ),
+        ("decode", {"floor/2": 99.0, "flashinfer/a": "absent"}, ["1.005 short", "-"]),
+        ("prefill", {"flashinfer/a": 130.0, "cudnn": 108.0}, ["1.04 short"]),
+        ("prefill", {"flashinfer/a": 110.0, "cudnn": 130.0}, ["1.06 met"]),
+        ("prefill", {"flashinfer/a": "skipped", "cudnn": 130.0}, ["1.25 met so far"]),
+        ("prefill", {"flashinfer/a": "wrong", "cudnn": 130.0}, ["1.25 met so far"]),
+        ("cache", {"baseline": 95.0}, ["+9.0 short"]),
+        ("mixed", {"baseline": 90.0}, ["1.16 met"]),
+        ("fork", {"baseline": 400.0}, ["3.85 short"]),
+    ],
+)
+def test_verdicts_use_the_fastest_right_peer(group, times, verdicts):
+    measured = row(group, {"ropewalk": 104.0, **times})
+    assert [target.verdict(measured) for target in targets.GROUPS[group].targets] == verdicts
+
+
+def test_a_wrong_result_gets_no_time_and_no_verdict():
+    text = tables.markdown([], [row("mla", {"ropewalk": "wrong", "flashinfer/fa3": 111.0})])
+    assert "| 1 x 1k | wrong | - | 111.0 (fa3) | - |" in text
+
+
+def test_tables_replace_only_their_part_of_a_page(tmp_path):
+    first = [row("fp8", {"ropewalk": 200.0, "baseline": 300.0}), row("tree", {"ropewalk": 33.0})]
+    second = [row("fp8", {"ropewalk": 170.0, "baseline": 340.0})]
+    runs = [write_run(tmp_path / "1.json", first), write_run(tmp_path / "2.json", second)]
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{render.BEGIN}\nstale\n{render.END}\nafter\n")
+    render.render(runs, page, None)
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("\nafter\n")
+    assert "2.00 met" in text and "33.0" in text
+    assert "stale" not in text and "short" not in text
+
+    page.write_text("prose")
+    with pytest.raises(ValueError, match="no place for the tables"):
+        render.render(runs, page, None)
+    assert page.read_text() == "prose"
+    with pytest.raises(ValueError, match="different devices: H100, H200"):
+        render.render([runs[0], write_run(tmp_path / "3.json", second, "H200")], None, None)
+
+
+def test_the_chart_names_the_contenders_that_ran(tmp_path):
+    pytest.importorskip("matplotlib")
+    rows = [
+        row("decode", {"ropewalk": 5.0, "floor/2": 3.0, "tvm": "absent"}),
+        row("prefill", {"ropewalk": 10.0, "cudnn": 13.0}, "1 x 512"),
+    ]
+    render.render([write_run(tmp_path / "run.json", rows)], tmp_path / "t.md", tmp_path / "c.svg")
+    chart = (tmp_path / "c.svg").read_text()
+    assert "Read floor" in chart and "cuDNN" in chart and "TVM stock" not in chart
