@@ -25,12 +25,19 @@ from .timing import OURS
 PEERS = ("floor", "flashinfer", "cudnn", "tvm")
 
 
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     add("--groups", nargs="+", choices=GROUPS, default=GROUPS, metavar="G", help="of %(choices)s")
-    add("--rows", type=re.compile, default="", help="only rows whose 'GROUP NAME' matches this")
+    add("--rows", type=pattern, default="", help="only rows whose 'GROUP NAME' matches this")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     add("--layers", type=int, default=LAYERS, help="layers of a cache (default: %(default)s)")
     add("--no-chart", action="store_true", help="leave the chart to benchmarks.gpu.render")
@@ -53,7 +60,7 @@ def start_run(args: argparse.Namespace) -> dict[str, Any]:
     info = json.loads(tvm.get_global_func("ropewalk.info")())
     versions = {"ropewalk": info["version"], "TVM": tvm.__version__, "PyTorch": torch.__version__}
     device = "CPU dry run at tiny sizes"
-    if not args.dry_run:
+    if args.device.type == "cuda":
         device = torch.cuda.get_device_name()
         versions |= {"CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
     if "flashinfer" in args.peers and importlib.util.find_spec("flashinfer"):

@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
+from benchmarks.gpu import __main__ as command_line  # noqa: E402
 from benchmarks.gpu import ours, render, tables, targets, timing  # noqa: E402
 from benchmarks.gpu.attention import Attention, Inputs  # noqa: E402
 from benchmarks.gpu.shapes import LLAMA  # noqa: E402
@@ -47,6 +48,16 @@ def test_every_row_is_right_at_tiny_sizes(tmp_path):
     assert all(row["results"]["ropewalk"]["error"] > 0 for row in rows if row["group"] != "scratch")
     page = (tmp_path / "tables.md").read_text()
     assert all(f"### {group.title}" in page for group in targets.GROUPS.values())
+
+
+def test_listing_needs_no_gpu_and_a_bad_pattern_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--list", "--rows", "^mla.*128"])
+    assert command_line.main() == 0
+    assert capsys.readouterr().out == "mla 64 x 4k, 128 heads\n"
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--list", "--rows", "("])
+    with pytest.raises(SystemExit):
+        command_line.main()
+    assert "no regular expression" in capsys.readouterr().err
 
 
 def test_bad_contenders_are_named_and_the_others_are_timed():
