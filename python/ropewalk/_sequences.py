@@ -59,7 +59,14 @@ class Sequences:
         import tvm
 
         self._raw = cache
-        self._settings: dict[str, Any] = json.loads(_library.function("_describe_cache")(cache))
+        try:
+            description = _library.function("_describe_cache")(cache)
+        except TypeError:
+            raise TypeError(
+                f"KVCache: cache is a {type(cache).__name__} that ropewalk did not create, "
+                "expected one from ropewalk.create_paged_kv_cache or ropewalk.relax.PagedKVCache"
+            ) from None
+        self._settings: dict[str, Any] = json.loads(description)
         if not builtin("attention_kv_cache_empty")(cache):
             raise ValueError(
                 "KVCache: the cache holds sequences whose history is unknown, expected an empty "

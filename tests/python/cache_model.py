@@ -253,6 +253,10 @@ class CheckedCache:
         )
 
     def assert_close(self, out, expected, lengths, lse=None):
+        if self.device == "cuda":  # TVM's copy to the host waits only for the default stream
+            import torch
+
+            torch.cuda.synchronize()
         # Up to three partial results are stored and merged.
         roundings = 2 + (self.settings.get("rope_mode", "none") != "none")
         starts = np.cumsum([0, *lengths])

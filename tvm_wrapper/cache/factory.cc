@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "ropewalk/ops/refuse.h"
 #include "tvm_wrapper/adapter/refusals.h"
 #include "tvm_wrapper/cache/builtin.h"
 #include "tvm_wrapper/cache/known_caches.h"
@@ -161,7 +162,14 @@ ffi::ObjectRef Create(ffi::PackedArgs args) {
   const auto state = std::make_shared<CacheState>(
       settings, sizes, FrequenciesOf(settings, sizes.max_total_seq_len, LongRopeFactors(args[4])),
       dtype, device);
-  const ffi::ObjectRef cache = CreateInTvm(state, partition, example);
+  ffi::ObjectRef cache;
+  try {
+    cache = CreateInTvm(state, partition, example);
+  } catch (const ffi::Error& error) {
+    if (error.message().find("num_groups") == std::string::npos) throw;
+    ops::Refuse("layer_partition has ", partition.size() - 1,
+                " stages, expected one for each of the Disco worker groups that TVM's cache sees");
+  }
   ProbeLayers(cache, *state, partition, example);
   Remember(cache, state);
   return cache;

@@ -37,7 +37,7 @@ std::shared_ptr<CacheState> StateOf(std::string_view function, tvm::ffi::AnyView
   }
   adapter::Raise("TypeError", function,
                  "cache is a " + cache.GetTypeKey() +
-                     " without ropewalk's kernels, expected one from "
+                     " that ropewalk did not create, expected one from "
                      "ropewalk.create_paged_kv_cache or ropewalk.relax.PagedKVCache");
 }
 
