@@ -339,8 +339,12 @@ void Match(const Signature& signature, std::span<const tvm::ffi::AnyView> values
 void RethrowFrom(std::string_view function) {
   try {
     throw;
-  } catch (const tvm::ffi::Error&) {
-    throw;
+  } catch (const tvm::ffi::Error& error) {
+    // A refusal from a function that this one called goes by the name that the user knows.
+    const std::string message = error.message();
+    const size_t colon = message.find(": ");
+    if (!message.starts_with("ropewalk.") || colon == std::string::npos) throw;
+    Raise(error.kind().c_str(), function, message.substr(colon + 2));
   } catch (const std::invalid_argument& error) {
     Raise("ValueError", function, error.what());
   } catch (const std::bad_alloc&) {

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "ropewalk/core/limits.h"
+#include "tvm_wrapper/json_text.h"
 #include "tvm_wrapper/rope_scaling.h"
 
 namespace ropewalk::cache {
@@ -37,8 +38,7 @@ class Reader {
  public:
   explicit Reader(std::string_view text) {
     ffi::String problem;
-    const auto object =
-        ffi::json::Parse(ffi::String(text.data(), text.size()), &problem).as<ffi::json::Object>();
+    const auto object = ParseJson(text, &problem).as<ffi::json::Object>();
     if (!problem.empty() || !object || !object->defined())
       Refuse("settings", "other text", "a JSON object");
     entries_ = *object;

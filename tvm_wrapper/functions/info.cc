@@ -2,6 +2,8 @@
 #include <tvm/ffi/extra/json.h>
 
 #include "ropewalk/ops/build_info.h"
+#include "tvm_wrapper/adapter/match.h"
+#include "tvm_wrapper/adapter/refusals.h"
 #include "tvm_wrapper/adapter/registry.h"
 
 namespace ropewalk {
@@ -24,8 +26,18 @@ ffi::String Info() {
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  adapter::RegisterGlobal("ropewalk.info", "() -> str",
-                          ffi::Function::FromTyped(Info, "ropewalk.info"));
+  const auto info = [](ffi::PackedArgs args, ffi::Any* result) {
+    if (args.size() != 0) {
+      adapter::Raise("TypeError", "info",
+                     "got " + std::to_string(args.size()) + " arguments, expected 0");
+    }
+    try {
+      *result = Info();
+    } catch (...) {
+      adapter::RethrowFrom("info");
+    }
+  };
+  adapter::RegisterGlobal("ropewalk.info", "() -> str", ffi::Function::FromPacked(info));
 }
 
 }  // namespace
