@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ropewalk
 from arrays import FLOAT_TYPES, assert_same_bits, to_float64, to_torch
 from attention_batch import LAYOUTS, MARKER, Batch, Case, make_sequences, sequence_of
 from attention_cases import CASES, MIXED, TINY_CASES
@@ -59,6 +60,19 @@ def test_rows_outside_every_entry_are_left_alone(device, layout):
     out = to_float64(batch.run_guarded(**inner)[0])
     assert (out[:3] == MARKER).all() and (out[54:] == MARKER).all()
     np.testing.assert_array_equal(out[3:54], to_float64(whole)[3:54])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_the_global_function_writes_a_strided_lse_and_nothing_around_it(device, dtype):
+    batch = Batch(Case(MIXED, "ragged", dtype), device)
+    out, lse = batch.run()
+    expected = to_torch(np.full((len(lse) + 4, 9), MARKER), device, "float32")
+    buffer = expected.clone()
+    expected[2:-2, 1::2] = lse
+    inputs = [batch.arguments[name] for name in ("q", "k", "v", "q_indptr", "kv_indptr")]
+    function = ropewalk._library.function("ragged_attention")
+    function(*inputs, True, None, None, None, None, out, buffer[2:-2, 1::2])
+    assert_same_bits(buffer, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 40])

@@ -95,6 +95,12 @@ def test_bad_tables(arguments, error, message):
         ropewalk.cos_sin_cache(*arguments)
 
 
+def test_a_table_left_on_the_meta_device():
+    call = CALLS["rotary_embedding"]
+    with pytest.raises(ValueError, match="rotary_embedding: cos_sin_cache is on device meta"):
+        call.run(call.on("cpu") | {"cos_sin_cache": torch.empty(100, 32, device="meta")})
+
+
 def test_a_fused_write_of_the_wrong_type():
     name = "apply_rope_with_cos_sin_cache_inplace"
     arguments = CALLS[name].on("cpu") | {"fused_set_kv_buffer_arg": ()}

@@ -116,6 +116,13 @@ def test_what_is_no_tensor_is_refused_by_name(name, wrong):
             call.run(call.converted(np.copy) | {argument: wrong})
 
 
+def test_numpy_views_may_run_backwards():
+    call = CALLS["ragged_attention"]
+    arguments = call.converted(lambda array: array[::-1].copy()[::-1])
+    arguments["sinks"] = call.arguments["sinks"]
+    assert_results(call.run(arguments), call.results("cpu"), np.ndarray)
+
+
 def test_numpy_scalars_count_as_numbers():
     call = CALLS["apply_rope_inplace"]
     scalars = {"interleave": np.True_, "rotary_dim": np.int64(64), "rope_theta": np.float32(1e4)}

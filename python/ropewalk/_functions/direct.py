@@ -113,9 +113,10 @@ def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 def _attend(run: Callable[..., None], width: int, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     """The last of ``rest`` says whether to compute the LSE."""
-    out, lse = empty_rows(q, width), empty_lse(q) if rest[-1] else None
+    out = empty_rows(q, width)
+    lse = empty_lse(q) if rest[-1] else None
     run(q, *rest[:-1], out, lse)
-    return as_kind_of(q, out), lse if lse is None else as_kind_of(q, lse)
+    return as_kind_of(q, out), None if lse is None else as_kind_of(q, lse)
 
 
 def _check_size(function: str, name: str, size: Any, low: int, high: int) -> None:

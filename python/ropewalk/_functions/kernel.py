@@ -25,10 +25,12 @@ class Kernel:
     def run(self, *arguments: Any) -> None:
         if self._function is None:
             self._function = _library.function(self._name)
-        if _READY_TYPES.issuperset(map(type, arguments)):
-            self._function(*arguments)
-        else:
-            self._function(*self._converted(arguments))
+        ready = _READY_TYPES.issuperset(map(type, arguments))
+        try:
+            self._function(*(arguments if ready else self._converted(arguments)))
+        except RuntimeError:
+            self._refuse_what_torch_cannot_export(arguments)
+            raise
         # Lets autograd notice that a tensor it has saved was changed.
         for index in self._written:
             if isinstance(arguments[index], TorchTensor) and _count_write:
@@ -53,6 +55,14 @@ class Kernel:
         if not writable and index in self._written:
             raise ValueError(f"{self._subject(index)} is read-only, expected a writable tensor")
         return borrowed
+
+    def _refuse_what_torch_cannot_export(self, arguments: tuple[Any, ...]) -> None:
+        for index, value in enumerate(arguments):
+            if isinstance(value, TorchTensor) and (value.is_meta or value.layout != torch.strided):
+                raise ValueError(
+                    f"{self._subject(index)} is on device {value.device} with layout "
+                    f"{value.layout}, expected a dense tensor on cpu or cuda"
+                ) from None
 
     def _subject(self, index: int) -> str:
         return f"ropewalk.{self._name}: {self._parameters[index].lstrip('&')}"

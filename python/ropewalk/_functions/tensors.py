@@ -47,9 +47,9 @@ def borrow(tensor: Tensor) -> tuple[Any, bool]:
     return _borrow_foreign(tensor)
 
 
-def _borrow_array(array: np.ndarray) -> Any:
+def _borrow_array(array: np.ndarray) -> tvm_ffi.Tensor:
     if array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1 and array.flags.writeable:
-        return array
+        return tvm_ffi.from_dlpack(array)
     type_code = _TYPE_CODES.get(array.dtype.name)
     if type_code is None and (array.dtype.kind not in "fiub" or not array.dtype.isnative):
         raise BufferError(f"its dtype is {array.dtype}")
@@ -106,7 +106,7 @@ def empty_rows(like: Tensor, width: int) -> Tensor:
     if not isinstance(like, TorchTensor):
         return _empty(like, (width,))
     shape = like.shape
-    if shape and shape[-1] == width:
+    if len(shape) == 3 and shape[2] == width:
         return torch.empty_like(like, memory_format=torch.contiguous_format)
     return like.new_empty((*shape[:-1], width))
 
