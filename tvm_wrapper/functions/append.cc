@@ -7,7 +7,7 @@ namespace {
 
 constexpr adapter::Signature kAppend(
     "append_paged_kv",
-    "k: real[T,Hkv,D]|[T,D], v: real[T,Hkv,Dv]?, indptr: index[B+1], "
+    "k: real[T,Hkv,D]|[T,D], v: real[T,Hkv,Dv]?, append_indptr: index[B+1], "
     "pages: mut stored[P,2,Hkv,S,D]|[P,Hkv,S,D]|[P,S,D], v_pages: mut "
     "stored[P,Hkv,S,Dv]?, " ROPEWALK_PAGE_TABLE ", k_scale: float?, v_scale: float?");
 

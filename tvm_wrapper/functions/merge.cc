@@ -10,23 +10,23 @@ using adapter::Pointer;
 
 constexpr adapter::Signature kMergeStates(
     "merge_states",
-    "a: real[T,H,D], a_lse: float32[T,H], b: real[T,H,D], b_lse: float32[T,H], "
-    "out: mut real[T,H,D] = a|b, out_lse: mut float32[T,H]? = a_lse|b_lse");
+    "out_a: real[T,H,D], lse_a: float32[T,H], out_b: real[T,H,D], lse_b: float32[T,H], "
+    "out: mut real[T,H,D] = out_a|out_b, lse: mut float32[T,H]? = lse_a|lse_b");
 
 template <Aliasing A>
 void MergeStates(const adapter::Call<kMergeStates>& call, Pointer<const void, A> a,
                  Pointer<const float, A> a_lse, Pointer<const void, A> b,
                  Pointer<const float, A> b_lse, Pointer<void, A> out, Pointer<float, A> out_lse) {
-  const MergeParams p{.dtype = call["a"].dtype,
+  const MergeParams p{.dtype = call["out_a"].dtype,
                       .num_tokens = call.Size("T"),
                       .num_heads = call.Size("H"),
                       .head_dim = call.Size("D"),
-                      .a = call["a"].AsRows(a),
-                      .b = call["b"].AsRows(b),
-                      .a_lse = call["a_lse"].AsRows(a_lse),
-                      .b_lse = call["b_lse"].AsRows(b_lse),
+                      .a = call["out_a"].AsRows(a),
+                      .b = call["out_b"].AsRows(b),
+                      .a_lse = call["lse_a"].AsRows(a_lse),
+                      .b_lse = call["lse_b"].AsRows(b_lse),
                       .out = call["out"].AsRows(out),
-                      .out_lse = call["out_lse"].AsRows(out_lse)};
+                      .out_lse = call["lse"].AsRows(out_lse)};
   ops::Run(p, call.device());
 }
 
