@@ -45,12 +45,15 @@ struct KeyRange {
 
 // The keys that causality and the window leave to a row.
 ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Entry& entry, int row) {
-  const int64_t size = entry.keys.size;
-  const int64_t own = p.mask.by_position ? QueryPosition(p, entry, row) - FirstKeyPosition(p, entry)
-                                         : size - entry.queries.size + row;
-  const int64_t end = p.mask.causal ? Clamp<int64_t>(own + 1, 0, size) : size;
-  const int64_t begin = p.mask.window > 0 ? Clamp<int64_t>(own + 1 - p.mask.window, 0, end) : 0;
-  return {static_cast<int32_t>(begin), static_cast<int32_t>(end)};
+  const int32_t size = entry.keys.size;
+  int32_t own = size - entry.queries.size + row;
+  if (p.mask.by_position) {
+    const int64_t distance = QueryPosition(p, entry, row) - FirstKeyPosition(p, entry);
+    own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
+  }
+  const int32_t end = p.mask.causal ? Clamp(own + 1, 0, size) : size;
+  const bool cut = p.mask.window > 0 && own >= p.mask.window;
+  return {cut ? Min(own + 1 - p.mask.window, end) : 0, end};
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.
@@ -75,9 +78,9 @@ ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Entry& entry, Span tre
   if (node < 0) return range.begin <= key && key < range.end;
   if (node >= tree.size) return false;
   const int first_row_node = tree.size - entry.queries.size;
-  const int64_t enter = p.mask.tree_enter[tree.begin + first_row_node + row];
-  const int64_t node_enter = p.mask.tree_enter[tree.begin + node];
-  const int64_t node_leave = p.mask.tree_leave[tree.begin + node];
+  const int32_t enter = p.mask.tree_enter.Low(tree.begin + first_row_node + row);
+  const int32_t node_enter = p.mask.tree_enter.Low(tree.begin + node);
+  const int32_t node_leave = p.mask.tree_leave.Low(tree.begin + node);
   if (enter < node_enter || enter >= node_leave) return false;
   if (p.mask.window == 0 || node < first_row_node) return true;
   return QueryPosition(p, entry, row) - QueryPosition(p, entry, node - first_row_node) <

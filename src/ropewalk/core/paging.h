@@ -16,9 +16,8 @@ struct Span {
 
 // Entry `entry` of an indptr array over `total` items.
 ROPEWALK_INLINE Span SpanOf(const Indices& indptr, int entry, int32_t total) {
-  const int64_t begin = Clamp<int64_t>(indptr[entry], 0, total);
-  const int64_t end = Clamp<int64_t>(indptr[entry + 1], begin, total);
-  return {static_cast<int32_t>(begin), static_cast<int32_t>(end - begin)};
+  const int32_t begin = Clamp(indptr.Low(entry), 0, total);
+  return {begin, Clamp(indptr.Low(entry + 1), begin, total) - begin};
 }
 
 struct PageTable {
@@ -54,12 +53,12 @@ ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int entry) {
     return {tokens.begin, Min(tokens.size, kMaxSequenceLength)};
   }
   const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
-  const int64_t last = Clamp<int64_t>(table.last_page_len[entry], 0, table.page_size);
+  const int32_t last = Clamp(table.last_page_len.Low(entry), 0, table.page_size);
   const int64_t used = table.num_pages == 0 ? 0 : int64_t{pages.size - 1} * table.page_size + last;
   const auto slots = static_cast<int32_t>(Clamp<int64_t>(used, 0, kMaxSequenceLength));
   if (!table.window_start) return {pages.begin, slots};
-  const auto start = static_cast<int32_t>(Clamp<int64_t>(table.window_start[entry], 0, slots));
-  const auto sinks = static_cast<int32_t>(Clamp<int64_t>(table.sink_tokens[entry], 0, start));
+  const int32_t start = Clamp(table.window_start.Low(entry), 0, slots);
+  const int32_t sinks = Clamp(table.sink_tokens.Low(entry), 0, start);
   return {pages.begin, slots - start + sinks, sinks, start - sinks};
 }
 
@@ -68,8 +67,7 @@ struct Slot {
   int32_t index = 0;
 };
 
-// Locate in two halves, so that a kernel can start the page id's load long before it needs it.
-// Here `page` is still an index into `page_ids`.
+// Like Locate, but `page` is still an index into `page_ids`.
 ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int32_t key) {
   if (!table.paged) return {0, keys.begin + key};
   const auto slot = static_cast<uint32_t>(keys.ListSlot(key));
@@ -77,14 +75,10 @@ ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int
   return {keys.begin + static_cast<int32_t>(slot / size), static_cast<int32_t>(slot % size)};
 }
 
-ROPEWALK_INLINE int32_t ClampPage(const PageTable& table, int64_t page_id) {
-  return static_cast<int32_t>(Clamp<int64_t>(page_id, 0, table.num_pages - 1));
-}
-
 // Needs 0 <= key < keys.size.
 ROPEWALK_INLINE Slot Locate(const PageTable& table, const KeyList& keys, int32_t key) {
   Slot slot = ListedSlot(table, keys, key);
-  if (table.paged) slot.page = ClampPage(table, table.page_ids[slot.page]);
+  if (table.paged) slot.page = Clamp(table.page_ids.Low(slot.page), 0, table.num_pages - 1);
   return slot;
 }
 

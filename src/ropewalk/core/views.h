@@ -16,6 +16,14 @@ struct Indices {
   bool is_int64 = false;
 
   ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  ROPEWALK_INLINE const void* Address(int64_t i) const {
+    return static_cast<const char*>(data) + i * (stride * (is_int64 ? 8 : 4));
+  }
+  // The low 32 bits, in one load for either width: enough for a value that is then clamped.
+  ROPEWALK_INLINE int32_t Low(int64_t i) const {
+    typedef int32_t __attribute__((may_alias)) Word;
+    return *static_cast<const Word*>(Address(i));
+  }
   ROPEWALK_INLINE int64_t operator[](int64_t i) const {
     return is_int64 ? static_cast<const int64_t*>(data)[i * stride]
                     : static_cast<const int32_t*>(data)[i * stride];

@@ -1,0 +1,52 @@
+// What every attention kernel is given, and which kernel serves which batch entry.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/mask.h"
+#include "ropewalk/cuda/common/divisor.h"
+
+namespace ropewalk::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+// How a dot product becomes a base-2 logit: score = Shape(dot), logit = score * unit.
+struct ScoreRule {
+  // Without it a score is the dot product itself, which saves a multiplication for each.
+  bool shaped = false;
+  float factor = 1.0f;
+  float cap = 0.0f;
+  float unit = 1.0f;  // positive
+
+  static ScoreRule Of(const AttentionParams& p) {
+    const float scale = p.sm_scale * p.k_scale;
+    if (p.soft_cap > 0) return {true, 2 * kLog2E * scale / p.soft_cap, p.soft_cap, kLog2E};
+    if (scale < 1e-30f) return {true, scale, 0.0f, kLog2E};
+    return {false, 1.0f, 0.0f, scale * kLog2E};
+  }
+};
+
+// Two kernels may share a call. They write different rows, so the second need not wait for the
+// first. An idle follower most likely has no work, and gets few blocks.
+enum class Role : uint8_t { kLeader, kFollower, kIdleFollower };
+
+inline constexpr int kIdleBlocks = 4;
+
+// The kernels pack the query heads that share a KV head: packed row r of an entry is head
+// r % group of token r / group.
+struct AttentionJob {
+  AttentionParams params;  // `rotation.turns` is in device memory
+  ScoreRule scores;
+  Divisor group;
+  Role role = Role::kLeader;
+};
+
+// Entries of up to this many packed rows are bound by memory, and have their keys split across
+// the card. The choice looks at the entry alone, so its bits do not depend on the batch.
+inline constexpr int kMaxSplitRows = 32;
+
+ROPEWALK_INLINE bool TakesSplitKernel(const AttentionJob& job, int tokens) {
+  return tokens == 1 || tokens * job.group.value <= kMaxSplitRows || job.params.qk_dim > kMaxHeadDim;
+}
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,80 @@
+// Element types on the device, and conversions between them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ropewalk/core/dtype.h"
+
+namespace ropewalk::cuda {
+
+inline constexpr unsigned kAllLanes = ~0u;
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that all lanes agree.
+__device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+template <DType kType>
+using Element = std::conditional_t<kType == DType::kFloat32, float, std::conditional_t<kType == DType::kFloat16, half, nv_bfloat16>>;
+
+// Calls `visit` with a value of the type that `dtype` names.
+template <class Visit>
+void VisitElement(DType dtype, Visit visit) {
+  if (dtype == DType::kFloat32) return visit(float{});
+  if (dtype == DType::kFloat16) return visit(half{});
+  visit(nv_bfloat16{});
+}
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T items[kCount];
+  __device__ __forceinline__ T& operator[](int i) { return items[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return items[i]; }
+};
+
+// An initialiser would do this in a loop, which moves a member array out of registers.
+template <int kCount>
+__device__ __forceinline__ void Zero(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = 0.0f;
+}
+
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, half>, half2, nv_bfloat162>;
+
+template <class T>
+__device__ __forceinline__ uint32_t Pack(float low, float high) {
+  if constexpr (std::is_same_v<T, half>) {
+    const half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class T>
+inline constexpr uint32_t kPairOfOnes = std::is_same_v<T, half> ? 0x3c003c00 : 0x3f803f80;
+
+// Widens FP8 bytes 1 and 3 of a word, exactly: their bits move to where T keeps its own, and a
+// power of two makes up for the exponent bias. FP8's NaN comes out as 480.
+template <class T>
+__device__ __forceinline__ uint32_t WidenOddBytes(uint32_t word) {
+  constexpr bool kHalf = std::is_same_v<T, half>;
+  const uint32_t bits = (word & 0x80008000) | (word & 0x7f007f00) >> (kHalf ? 1 : 4);
+  const uint32_t bias = kHalf ? 0x5c005c00 : 0x7b807b80;  // 2^8, 2^120
+  const Pair<T> pair = __hmul2(reinterpret_cast<const Pair<T>&>(bits), reinterpret_cast<const Pair<T>&>(bias));
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word) { return WidenOddBytes<T>(word << 8); }
+
+__device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x5410); }
+__device__ __forceinline__ uint32_t HighHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
+
+}  // namespace ropewalk::cuda

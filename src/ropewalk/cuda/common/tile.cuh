@@ -1,0 +1,118 @@
+// Tiles of rows in shared memory, and how a warp fills them.
+#pragma once
+
+#include "ropewalk/cuda/common/elements.cuh"
+#include "ropewalk/cuda/common/rotation.cuh"
+#include "ropewalk/cuda/ptx/memory.cuh"
+
+namespace ropewalk::cuda {
+
+inline constexpr int kPanelWidth = 128;  // bytes
+inline constexpr int kChunkBytes = 16;
+
+// Rows are cut into panels, and a row's chunks are permuted by its number. This is the layout that
+// Hopper's copy engine writes and its tensor cores read, and it is free of bank conflicts.
+template <int kRows, int kRowBytes>
+struct Tile {
+  static constexpr int kPanels = CeilDiv(kRowBytes, kPanelWidth);
+  static constexpr int kPanelBytes = kRows * kPanelWidth;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  uint32_t address;
+
+  __device__ __forceinline__ uint32_t Chunk(uint32_t row, uint32_t chunk) const {
+    return address + chunk / 8 * kPanelBytes + row * kPanelWidth + (chunk % 8 ^ row % 8) * kChunkBytes;
+  }
+  __device__ __forceinline__ uint32_t Byte(uint32_t row, uint32_t byte) const {
+    return Chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ T* FromLane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
+}
+
+// Starts copying kCount rows into the tile from `first_row` on. Lane i gives the source of row i,
+// or null. What a source does not fill becomes zero, since unused memory may hold NaN.
+template <int kCount, int kCopyBytes = kChunkBytes, int kRows, int kRowBytes>
+__device__ __forceinline__ void GatherRows(Tile<kRows, kRowBytes> tile, int first_row, const char* source, int source_bytes) {
+  const int column = Lane() % 8 * kChunkBytes;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const int row = i + Lane() / 8;
+    const char* from = FromLane(source, row);
+    const int bytes_left = from ? source_bytes - column : 0;
+    const uint32_t to = tile.Chunk(first_row + row, Lane() % 8);
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+#pragma unroll
+      for (int part = 0; part < kChunkBytes; part += kCopyBytes) {
+        const int byte = panel * kPanelWidth + part;
+        ptx::CopyAsync<kCopyBytes>(to + panel * tile.kPanelBytes + part, from + column + byte, byte < bytes_left);
+      }
+    }
+  }
+}
+
+// The same for FP8 sources and a tile of T. It returns with the rows written.
+template <class T, int kCount, int kRows, int kRowBytes>
+__device__ __forceinline__ void GatherWidenedRows(Tile<kRows, kRowBytes> tile, int first_row, const char* source, int source_bytes) {
+#pragma unroll 2
+  for (int i = 0; i < kCount; i += 4) {
+    const int row = i + Lane() / 8;
+    const auto* from = reinterpret_cast<const uint2*>(FromLane(source, row));
+    uint2 bytes[tile.kPanels];
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const int chunk = 8 * panel + Lane() % 8;
+      bytes[panel] = from && 8 * chunk < source_bytes ? from[chunk] : uint2{};
+    }
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x), x13 = WidenOddBytes<T>(bytes[panel].x);
+      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y), y13 = WidenOddBytes<T>(bytes[panel].y);
+      ptx::Shared<uint4>(tile.Chunk(first_row + row, 8 * panel + Lane() % 8)) = {
+          LowHalves(x02, x13), HighHalves(x02, x13), LowHalves(y02, y13), HighHalves(y02, y13)};
+    }
+  }
+}
+
+template <class T, int kWidth, class Tile, class PositionOf>
+__device__ __forceinline__ void RotateTileBy(Tile tile, int rows, const Rotation& rotation, PositionOf position_of) {
+  using Features = Vector<T, kWidth>;
+  const int blocks = rotation.dim / (2 * kWidth);
+  const int row_step = blockDim.x / blocks;
+  const int block = threadIdx.x % blocks;
+  const int first_row = threadIdx.x / blocks;
+  if (first_row >= row_step) return;
+  const BlockFeatures features = FeaturesOfBlock<kWidth>(rotation, block);
+  uint64_t steps[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) steps[i] = PhaseStep(rotation.turns[block * kWidth + i]);
+#pragma unroll 1
+  for (int row = first_row; row < rows; row += row_step) {
+    const int64_t position = position_of(row);
+    Turn turns[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) turns[i] = Turn::At(steps[i], position, rotation.magnitude);
+    Features& first = ptx::Shared<Features>(tile.Byte(row, features.first * sizeof(T)));
+    Features& second = ptx::Shared<Features>(tile.Byte(row, features.second * sizeof(T)));
+    Features a = first, b = second;
+    RotateBlock(a, b, turns, rotation.interleaved);
+    first = a;
+    second = b;
+  }
+}
+
+// Inline RoPE on a tile's first rows, by a whole block of at least kMaxHeadDim / 2 threads.
+template <class T, class Tile, class PositionOf>
+__device__ __forceinline__ void RotateTile(Tile tile, int rows, const Rotation& rotation, PositionOf position_of) {
+  if (rotation.dim % 8 == 0) {
+    RotateTileBy<T, 4>(tile, rows, rotation, position_of);
+  } else {
+    RotateTileBy<T, 1>(tile, rows, rotation, position_of);
+  }
+}
+
+}  // namespace ropewalk::cuda

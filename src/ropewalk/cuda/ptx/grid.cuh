@@ -1,0 +1,26 @@
+// Programmatic dependent launch: a kernel may start while the one before it still runs.
+#pragma once
+
+namespace ropewalk::cuda::ptx {
+
+// Returns once the previous kernel has ended and its writes are visible.
+__device__ __forceinline__ void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// What a kernel calls before it first touches its tensors. In this order, at most one kernel of
+// a stream stands waiting.
+__device__ __forceinline__ void TakeTurn() {
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+}
+
+}  // namespace ropewalk::cuda::ptx

@@ -1,0 +1,102 @@
+// Hopper's asynchronous warpgroup matrix products, on tiles with the 128-byte swizzle.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace ropewalk::cuda::ptx {
+
+// Describes a matrix in shared memory whose groups of 8 rows lie 1,024 bytes apart.
+class MatrixDescriptor {
+ public:
+  // `panel_bytes` matters only to a transposed operand wider than one panel.
+  __device__ __forceinline__ explicit MatrixDescriptor(uint32_t address, uint32_t panel_bytes = 16)
+      : low_(address >> 4 | (panel_bytes >> 4) << 16) {}
+
+  __device__ __forceinline__ uint64_t At(uint32_t byte_offset) const {
+    constexpr uint64_t kStrideAndSwizzle = uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+    return kStrideAndSwizzle | (low_ + (byte_offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+__device__ __forceinline__ void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPendingGroups>
+__device__ __forceinline__ void WaitProducts() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across a wait.
+template <int kCount>
+__device__ __forceinline__ void Pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+// Tells the compiler that these registers' old values are not needed.
+template <int kCount>
+__device__ __forceinline__ void Forget(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
+}
+
+template <int kSteps>
+__device__ __forceinline__ void Pin(uint32_t (&registers)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
+}
+
+// clang-format off
+#define ROPEWALK_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                       "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define ROPEWALK_D_64 ROPEWALK_D8(0), ROPEWALK_D8(8), ROPEWALK_D8(16), ROPEWALK_D8(24)
+#define ROPEWALK_D_128 ROPEWALK_D_64, ROPEWALK_D8(32), ROPEWALK_D8(40), ROPEWALK_D8(48), ROPEWALK_D8(56)
+#define ROPEWALK_NAMES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                          "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define ROPEWALK_NAMES_128 ROPEWALK_NAMES_64 \
+                          ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                          "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define ROPEWALK_WGMMA_OF(TYPE, N, OPERANDS, ...)                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                  \
+               " {" ROPEWALK_NAMES_##N "}, " OPERANDS ";" : ROPEWALK_D_##N : __VA_ARGS__)
+#define ROPEWALK_WGMMA(N, OPERANDS, ...)                                                        \
+  if constexpr (kWidth == N && std::is_same_v<T, half>) ROPEWALK_WGMMA_OF("f16", N, OPERANDS, __VA_ARGS__); \
+  else if constexpr (kWidth == N) ROPEWALK_WGMMA_OF("bf16", N, OPERANDS, __VA_ARGS__)
+
+// d[64 x kWidth] (+)= a[64 x 16] * b. Each row of b's tile is a column of b, or with
+// kTransposed a row of b.
+template <class T, int kWidth, bool kAccumulate, bool kTransposed>
+__device__ __forceinline__ void Wgmma(float* d, uint64_t a, uint64_t b) {
+  static_assert(kWidth == 64 || kWidth == 128);
+#define ROPEWALK_INPUTS "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
+  ROPEWALK_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", ROPEWALK_INPUTS);
+  ROPEWALK_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", ROPEWALK_INPUTS);
+#undef ROPEWALK_INPUTS
+}
+
+template <class T, int kWidth, bool kAccumulate, bool kTransposed>
+__device__ __forceinline__ void Wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
+  static_assert(kWidth == 64 || kWidth == 128);
+#define ROPEWALK_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
+  ROPEWALK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", ROPEWALK_INPUTS);
+  ROPEWALK_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", ROPEWALK_INPUTS);
+#undef ROPEWALK_INPUTS
+}
+// clang-format on
+
+#undef ROPEWALK_WGMMA
+#undef ROPEWALK_WGMMA_OF
+#undef ROPEWALK_NAMES_128
+#undef ROPEWALK_NAMES_64
+#undef ROPEWALK_D_128
+#undef ROPEWALK_D_64
+#undef ROPEWALK_D8
+
+}  // namespace ropewalk::cuda::ptx
