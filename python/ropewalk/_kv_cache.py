@@ -1,6 +1,7 @@
 """A checked handle around TVM's paged KV cache."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import tvm_ffi
@@ -11,6 +12,16 @@ from ._functions import tensors
 from ._functions.tensors import Tensor
 from ._paged_kv_cache import create_paged_kv_cache
 from ._sequences import Sequences, Step, integer, refusals
+
+Keywords = ParamSpec("Keywords")
+Result = TypeVar("Result")
+
+
+def _keywords_of(
+    function: Callable[Keywords, Any],
+) -> Callable[[Callable[..., Result]], Callable[Concatenate[Any, Keywords], Result]]:
+    """Lets a type checker hold a method to the keywords of `function`."""
+    return lambda method: method
 
 
 class KVCache(Sequences):
@@ -24,6 +35,7 @@ class KVCache(Sequences):
     """
 
     @classmethod
+    @_keywords_of(create_paged_kv_cache)
     def create(cls, **settings: Any) -> "KVCache":
         """Takes the keywords of `create_paged_kv_cache`."""
         return cls(create_paged_kv_cache(**settings))

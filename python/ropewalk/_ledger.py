@@ -5,6 +5,7 @@ nobody how. The ledger follows the lengths of those blocks. It knows no page ids
 Each method raises before it changes anything.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -124,20 +125,17 @@ class Ledger:
 
     def append(self, seq_ids: Sequence[int], counts: Sequence[int]) -> None:
         records = [self.records[seq_id] for seq_id in seq_ids]
-        blocks = [self._grown(record, count) for record, count in zip(records, counts, strict=True)]
+        growths = list(map(self._growth, records, counts))
         # A window may free pages, but only for the sequences that come after it.
-        taken = most_taken = 0
-        for record, block in zip(records, blocks, strict=True):
-            taken += self._pages(block) - self._pages(record.last)
-            most_taken = max(most_taken, taken)
-        self._require_pages(most_taken, self.free_pages, "the step")
-        self.free_pages -= taken
-        for record, block, count in zip(records, blocks, counts, strict=True):
-            growth = block.length - record.last.length
-            if record.window and growth < count:
+        taken = list(itertools.accumulate(pages for _, _, pages in growths))
+        self._require_pages(max(taken), self.free_pages, "the step")
+        self.free_pages -= taken[-1]
+        for record, count, (tokens, gap, _) in zip(records, counts, growths, strict=True):
+            if record.window and tokens < count:
                 record.window.has_slid = True
-            record.length += growth
-            record.last.length, record.last.gap = block.length, block.gap
+            record.length += tokens
+            record.last.length += tokens
+            record.last.gap = gap
 
     def decode_runs_as_prefill(self, seq_ids: Sequence[int]) -> bool:
         """Whether, in a decode step of these sequences, the pages hold only the past.
@@ -158,18 +156,17 @@ class Ledger:
     def _pages(self, block: Block) -> int:
         return -(-(block.length + block.gap) // self.page_size)
 
-    def _grown(self, record: Record, count: int) -> Block:
-        """The last block after `count` more tokens and the eviction that follows."""
-        last, window = record.last, record.window
-        evicted = max(record.length + count - window.size, 0) if window else 0
-        if not window or not evicted:
-            return Block(length=last.length + count, gap=last.gap)
-        sinks = window.sinks - record.prefix_length
-        start = sinks + last.gap + evicted
-        freed = max(start // self.page_size + (-sinks // self.page_size), 0)
-        return Block(
-            length=last.length + count - evicted, gap=start - freed * self.page_size - sinks
-        )
+    def _growth(self, record: Record, count: int) -> tuple[int, int, int]:
+        """What `count` more tokens and an eviction do: tokens gained, new gap, pages gained."""
+        last, window, size = record.last, record.window, self.page_size
+        gap = last.gap
+        if window and (evicted := record.length + count - window.size) > 0:
+            sinks = window.sinks - record.prefix_length
+            sink_pages = -(-sinks // size)
+            gap += evicted
+            gap -= max((sinks + gap) // size - sink_pages, 0) * size
+            count -= evicted
+        return count, gap, -(-(last.length + count + gap) // size) - self._pages(last)
 
     def _locate(self, record: Record, position: int) -> tuple[Block, int]:
         """The block that holds `position`, and how many of its tokens fill pages before it."""

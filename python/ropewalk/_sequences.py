@@ -37,6 +37,8 @@ def refusals(method: str) -> Iterator[None]:
 
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, expected an integer")
     number = operator.index(value)

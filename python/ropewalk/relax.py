@@ -96,11 +96,16 @@ class PagedKVCache(kv_cache.PagedKVCache):
         has_factors = isinstance(getattr(factors, "ty", None), relax.TensorType)
         _library.function("_check_cache_settings")(settings, has_factors)
         sizes = max_batch_size, max_total_seq_len, prefill_chunk_size, page_size
+        # Relax would put a call with only constant arguments into a CUDA graph, where nothing can
+        # be allocated. What a builtin returns does not count as constant.
+        text = relax.call_pure_packed(
+            "vm.builtin.copy", tvm.ir.StringImm(settings), ty_args=relax.AnyType()
+        )
         create = relax.call_pure_packed(
             "ropewalk.create_paged_kv_cache",
             relax.ShapeExpr([*sizes, support_sliding_window]),
             layer_partition,
-            tvm.ir.StringImm(settings),
+            text,
             relax.op.zeros((), dtype),
             factors if has_factors else relax.prim_value(0),
             ty_args=relax.AnyType(),
@@ -117,13 +122,15 @@ class PagedKVCache(kv_cache.PagedKVCache):
         attn_score_scaling_factor: float | None = None,
     ) -> nn.Tensor:
         """Stores K and V and attends. `attn_score_scaling_factor` multiplies 1/sqrt(head_dim)."""
-        scale = _scale.softmax_scale(
-            "ropewalk.relax.PagedKVCache.attention_with_fused_qkv",
-            int(qkv.shape[-1]),
-            sm_scale,
-            attn_score_scaling_factor,
-        )
-        return super().attention_with_fused_qkv(layer_id, qkv, num_qo_heads, scale)
+        # As in TVM, sm_scale may be an expression whose value is known only at run time.
+        if attn_score_scaling_factor is not None or not isinstance(sm_scale, tvm.tirx.Expr):
+            sm_scale = _scale.softmax_scale(
+                "ropewalk.relax.PagedKVCache.attention_with_fused_qkv",
+                int(qkv.shape[-1]),
+                sm_scale,
+                attn_score_scaling_factor,
+            )
+        return super().attention_with_fused_qkv(layer_id, qkv, num_qo_heads, sm_scale)
 
     def self_attention(
         self, layer_id: int, q: nn.Tensor, k: nn.Tensor, v: nn.Tensor, sm_scale: float
@@ -180,7 +187,7 @@ def _attend(
     types = [relax.TensorType((tokens, heads, width), inputs[0].dtype)]
     if with_lse:
         types.append(relax.TensorType((tokens, heads), "float32"))
-    arguments = [cache._expr, relax.prim_value(layer), relax.prim_value(float(sm_scale)), *flat]
+    arguments = [cache._expr, relax.prim_value(layer), relax.prim_value(sm_scale), *flat]
     builder = relax.BlockBuilder.current()
     result = builder.emit(relax.call_dps_packed(f"ropewalk.{function}", arguments, types))
     parts = [builder.emit(result[i]) for i in range(2)] if with_lse else [result]

@@ -90,7 +90,11 @@ class CacheMachine(RuleBasedStateMachine):
     def attempt_step(self, batch, may_refuse=False):
         lengths = [len(new) if isinstance(new, list) else new for new in batch.values()]
         most_pages = sum(-(-length // PAGE) for length in lengths)
-        return self.attempt("step", batch, may_refuse=may_refuse, most_pages=most_pages)
+        if self.attempt("step", batch, may_refuse=may_refuse, most_pages=most_pages):
+            return True
+        if len(self.idle()) > 1 and self.random.random() < 0.7:  # make room, as a server would
+            self.attempt("remove", max(self.idle(), key=lambda i: len(self.sequences[i])))
+        return False
 
     @precondition(lambda self: len(self.sequences) < 7)
     @rule()

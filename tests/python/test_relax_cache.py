@@ -113,7 +113,7 @@ def test_the_constructor_and_methods_are_tvms(t):
 def test_each_layer_has_its_own_scale(t):
     def attend(self, qkv, cache):
         return (
-            cache.attention_with_fused_qkv(0, qkv, 4, 0.25),
+            cache.attention_with_fused_qkv(0, qkv, 4, t.tvm.tirx.const(0.25, "float64")),
             cache.attention_with_fused_qkv(1, qkv, 4, attn_score_scaling_factor=0.5),
         )
 
@@ -250,6 +250,30 @@ def test_two_scales_are_refused(t):
 
     with pytest.raises(ValueError, match="both sm_scale and attn_score_scaling_factor"):
         export(t, ours(t), attend=(attend, {"qkv": (8, 16)}))
+
+
+def test_no_call_of_ours_is_captured_in_a_cuda_graph(t):
+    def attend(self, q, cache):
+        out, _ = cache.cross_attention(0, (q + 1) * 2, 16, 0.1)
+        return (out + 1) * 2
+
+    def create(self):
+        return ours(t)(**dict(zip(SIZES_AND_FLAG, [1, 64, 16, 16, 0], strict=True)))
+
+    modes = {"$": {"param_mode": "none", "effect_mode": "none"}}
+    inputs = {
+        "q": t.nn.spec.Tensor([1, 1, 4, 16], "float32"),
+        "cache": t.nn.spec.Object(object_type=ropewalk.relax.PagedKVCache),
+    }
+    model = type("Model", (t.nn.Module,), {"attend": attend, "create": create})()
+    module = model.export_tvm({"attend": inputs | modes, "create": modes})[0]
+    passes = "LegalizeOps ToNonDataflow RemovePurityChecking CallTIRRewrite StaticPlanBlockMemory"
+    with t.tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        for name in [*passes.split(), "RewriteCUDAGraph"]:
+            module = getattr(t.relax.transform, name)()(module)
+    scripts = {name.name_hint: function.script() for name, function in module.functions.items()}
+    assert any("capture" in name for name in scripts)
+    assert {name for name, text in scripts.items() if "ropewalk." in text} == {"attend", "create"}
 
 
 def add_cache_function_as_mlc_does(t, class_name):
