@@ -1,6 +1,7 @@
 // Cuts an attention call into tasks. Nothing chosen here changes the bits: see row_block.h.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <vector>
 
 #include "ropewalk/cpu/executor.h"
@@ -19,14 +20,17 @@ struct EntryPlan {
   Pieces pieces;
   int rows = 0;
   double head_cost = 0;  // rough nanoseconds for one KV head
+  int block_heads = 1;
   int block_rows = 0;
-  int blocks = 0;           // for each KV head
+  int row_blocks = 1;       // for each KV head
   int tasks_per_block = 1;  // 1, or the number of pieces
   int64_t first_task = 0;
   // If the pieces are tasks: where the first block's states and counter are.
   int64_t first_state = 0;
   int64_t first_counter = 0;
 };
+
+int Ceil(double x) { return static_cast<int>(std::ceil(x)); }
 
 double HeadCost(const AttentionParams& p, const EntryPlan& plan) {
   constexpr double kProductsPerNanosecond = 48, kReadsPerNanosecond = 8, kKeysPerRowSetUp = 32;
@@ -65,13 +69,15 @@ class Schedule {
     const auto index = static_cast<int>((task - plan.first_task) / plan.tasks_per_block);
     const auto piece = static_cast<int>((task - plan.first_task) % plan.tasks_per_block);
     // Later rows see more keys, and long tasks should start first.
-    const int first_row = (plan.blocks - 1 - index % plan.blocks) * plan.block_rows;
-    const RowBlock block{plan.entry, plan.pieces, index / plan.blocks, first_row,
-                         Min(plan.block_rows, plan.rows - first_row)};
+    const int first_row = (plan.row_blocks - 1 - index % plan.row_blocks) * plan.block_rows;
+    const int first_head = index / plan.row_blocks * plan.block_heads;
+    const RowBlock block{plan.entry, plan.pieces,
+                         first_head, Min(plan.block_heads, p_.num_kv_heads - first_head),
+                         first_row,  Min(plan.block_rows, plan.rows - first_row)};
     if (plan.tasks_per_block == 1) return kernels.attend(p_, block);
 
     float* states = states_ + plan.first_state + index * BlockStatesSize(plan);
-    kernels.attend_piece(p_, block, piece, states + piece * StateSize(p_, block.num_rows));
+    kernels.attend_piece(p_, block, piece, states + piece * StateSize(p_, block.Size()));
     if (++pieces_done_[plan.first_counter + index] == plan.pieces.count) {
       kernels.finish_pieces(p_, block, states);
     }
@@ -79,23 +85,38 @@ class Schedule {
 
  private:
   int64_t BlockStatesSize(const EntryPlan& plan) const {
-    return plan.pieces.count * StateSize(p_, Min(plan.block_rows, plan.rows));
+    return plan.pieces.count * StateSize(p_, plan.block_heads * plan.block_rows);
   }
 
-  // Only a head that costs more than a task is shared by pieces, so their states take memory in
-  // proportion to the threads, not the batch.
-  void Cut(EntryPlan& plan, double task_cost) {
-    const int steps = CeilDiv(plan.rows, kRowStep);
-    const double wanted = plan.head_cost / task_cost;
+  // Blocks of whole heads, which read whole pages if the tasks are long enough.
+  void CutHeads(EntryPlan& plan, double wanted_tasks) const {
+    const int heads = p_.num_kv_heads;
+    if (wanted_tasks > 1) plan.tasks_per_block = plan.pieces.count;
+    const int blocks = Clamp(Ceil(wanted_tasks / plan.tasks_per_block),
+                             CeilDiv(heads, kMaxFewRowsBlock / plan.rows), heads);
+    plan.block_heads = CeilDiv(heads, blocks);
+    plan.block_rows = plan.rows;
+  }
+
+  void CutRows(EntryPlan& plan, double wanted_tasks) const {
+    const double wanted = wanted_tasks / p_.num_kv_heads;
     if (wanted > 1) plan.tasks_per_block = plan.pieces.count;
+    const int steps = CeilDiv(plan.rows, kRowStep);
     const int row_bytes = (p_.qk_dim + p_.v_dim) * sizeof(float);
     const int most_steps = Clamp(kBlockBytes / row_bytes, kRowStep, kMaxBlockRows) / kRowStep;
-    const int blocks = Clamp(static_cast<int>(std::ceil(wanted / plan.tasks_per_block)),
-                             CeilDiv(steps, most_steps), steps);
-    plan.block_rows = CeilDiv(steps, blocks) * kRowStep;
-    plan.blocks = CeilDiv(plan.rows, plan.block_rows);
+    const int blocks =
+        Clamp(Ceil(wanted / plan.tasks_per_block), CeilDiv(steps, most_steps), steps);
+    plan.block_rows = Min(CeilDiv(steps, blocks) * kRowStep, plan.rows);
+    plan.row_blocks = CeilDiv(plan.rows, plan.block_rows);
+  }
 
-    const int64_t all_blocks = int64_t{plan.blocks} * p_.num_kv_heads;
+  // Only an entry that costs more than a task is shared by pieces, so their states take memory in
+  // proportion to the threads, not the batch.
+  void Cut(EntryPlan& plan, double task_cost) {
+    const double wanted_tasks = plan.head_cost * p_.num_kv_heads / task_cost;
+    plan.rows <= kFewRows ? CutHeads(plan, wanted_tasks) : CutRows(plan, wanted_tasks);
+    const int64_t all_blocks =
+        int64_t{plan.row_blocks} * CeilDiv(p_.num_kv_heads, plan.block_heads);
     plan.first_task = num_tasks_;
     num_tasks_ += all_blocks * plan.tasks_per_block;
     if (plan.tasks_per_block == 1) return;

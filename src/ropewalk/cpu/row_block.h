@@ -11,8 +11,10 @@
 
 namespace ropewalk::cpu {
 
-// Up to this many rows, an entry is a single block and vectors run along features, not rows.
-inline constexpr int kFewRows = 8;
+// Up to this many rows, vectors run along features, not rows. A block then has all the entry's
+// rows, for as many KV heads as stay within kMaxFewRowsBlock rows.
+inline constexpr int kFewRows = 16;
+inline constexpr int kMaxFewRowsBlock = 64;
 // Blocks start at multiples of this, which fills the registers of every instruction set.
 inline constexpr int kRowStep = 48;
 inline constexpr int kMaxBlockRows = 8 * kRowStep;
@@ -30,12 +32,49 @@ struct Pieces {
   }
 };
 
+// The same run of rows for each of a run of KV heads.
 struct RowBlock {
   Entry entry;
   Pieces pieces;
-  int32_t kv_head = 0;
+  int32_t first_head = 0;
+  int32_t num_heads = 1;
   int32_t first_row = 0;
-  int32_t num_rows = 0;
+  int32_t rows_per_head = 0;
+
+  ROPEWALK_INLINE int32_t Size() const { return num_heads * rows_per_head; }
+};
+
+// Walks through the rows of a block, KV head by KV head.
+class RowCursor {
+ public:
+  ROPEWALK_INLINE RowCursor(const AttentionParams& p, const RowBlock& block)
+      : block_(block), group_(p.GroupSize()), kv_head_(block.first_head) {
+    StartHead();
+  }
+
+  ROPEWALK_INLINE int token() const { return token_; }  // within the entry
+  ROPEWALK_INLINE int qo_head() const { return kv_head_ * group_ + member_; }
+
+  ROPEWALK_INLINE void Next() {
+    if (--rows_left_ == 0) {
+      ++kv_head_;
+      StartHead();
+    } else if (++member_ == group_) {
+      member_ = 0;
+      ++token_;
+    }
+  }
+
+ private:
+  ROPEWALK_INLINE void StartHead() {
+    rows_left_ = block_.rows_per_head;
+    token_ = block_.first_row / group_;
+    member_ = block_.first_row % group_;
+  }
+
+  const RowBlock& block_;
+  const int group_;
+  int kv_head_, rows_left_, token_, member_;
 };
 
 ROPEWALK_INLINE int RowsOf(const AttentionParams& p, const Entry& entry) {
@@ -44,12 +83,13 @@ ROPEWALK_INLINE int RowsOf(const AttentionParams& p, const Entry& entry) {
 
 // Needs an entry with rows. One with many of them has work for all threads without being cut.
 ROPEWALK_INLINE Pieces PiecesOf(const AttentionParams& p, const Entry& entry) {
-  constexpr int kShortestPiece = 512, kMostPieces = 32, kMostRows = 256;
+  constexpr int kMostPieces = 32, kMostRows = 256;
+  const int rows = RowsOf(p, entry);
+  const int shortest = rows <= kFewRows ? 256 : 512;
   const KeyRange range = RowsRange(p, entry, 0, entry.queries.size - 1);
   const int first_key = range.begin / kKeyStep * kKeyStep;
   const int keys = Max(range.end - first_key, 1);
-  const int wanted =
-      RowsOf(p, entry) > kMostRows ? 1 : Clamp(keys / kShortestPiece, 1, kMostPieces);
+  const int wanted = rows > kMostRows ? 1 : Clamp(keys / shortest, 1, kMostPieces);
   const int length = CeilDiv(keys, wanted * kKeyStep) * kKeyStep;
   return {first_key, length, CeilDiv(keys, length)};
 }

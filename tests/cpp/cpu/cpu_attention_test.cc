@@ -60,7 +60,7 @@ TEST(EveryHeadSize) {
 }
 
 TEST(EveryGroupSize) {
-  for (int group : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 64}) {
+  for (int group : {1, 2, 3, 4, 5, 6, 7, 8, 15, 16, 17, 64}) {
     Check({.qo_heads = 2 * group, .qk_dim = 136, .v_dim = 136}, {{1, 3}, {1, 90}, {7, 40}});
   }
 }
@@ -163,7 +163,7 @@ TEST(DotProductsBeyondFloat32WithScoresWithin) {
 
 TEST(HiddenKeysAndValuesMayHoldAnything) {
   for (double poison : {kNaN, kInf}) {
-    for (int size : {4, 100}) {
+    for (int size : {8, 100}) {
       Problem clean({}, {{size, size}}), dirty({}, {{size, size}});
       dirty.v.Set(dirty.Offset(dirty.p.v, 0, 0, size - 2), poison);
       dirty.k.Set(dirty.Offset(dirty.p.k, 0, 1, size - 2), poison);

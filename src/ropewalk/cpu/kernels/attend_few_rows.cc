@@ -1,5 +1,6 @@
 // Attention for a few rows, as in decoding. Memory sets the pace, so K and V are read where they
-// lie, once for all rows, with vectors along their features.
+// lie, once for all rows, with vectors along their features. A tile goes through all the heads of
+// the block before the next begins, which follows the order of memory.
 #include "ropewalk/cpu/kernels/attention_task.h"
 #include "ropewalk/cpu/scratch.h"
 
@@ -10,24 +11,34 @@ constexpr int kTile = 32;                     // keys
 constexpr int kRowGroup = 4;                  // rows that share each load of K or V
 constexpr int kSums = kLanes == 16 ? 16 : 8;  // accumulators that fit in registers
 
-// Rows of K or V, each with a later one to prefetch: the hardware cannot foresee the next page.
+// A tile of one head's K or V.
 struct RowList {
   const void* const* rows;
-  const void* const* ahead;
+  int64_t offset;  // elements from there to this head
+
+  template <class T>
+  ROPEWALK_INLINE const T* Row(int key) const {
+    return static_cast<const T*>(rows[key]) + offset;
+  }
+};
+
+// The tile to read and the one after it, to prefetch: the hardware cannot foresee the next page.
+struct Stream {
+  RowList now, next;
 };
 
 template <class T>
-ROPEWALK_INLINE void Prefetch(const void* row, int feature) {
-  __builtin_prefetch(static_cast<const T*>(row) + feature, 0, 2);
+ROPEWALK_INLINE bool StartsLine(int feature) {
+  return feature * sizeof(T) % 64 == 0;
 }
 
 // Adds the products of `kRows` queries and `kKeys` keys at one vector of features.
 template <class T, int kRows, int kKeys, class... Count>
 ROPEWALK_INLINE void AddProducts(Vec (&sums)[kRows][kKeys], const float* queries, int stride,
-                                 const void* const* keys, int feature, Count... count) {
+                                 const T* const* keys, int feature, Count... count) {
   Vec key[kKeys];
   ROPEWALK_UNROLL
-  for (int k = 0; k < kKeys; ++k) key[k] = Load(static_cast<const T*>(keys[k]) + feature, count...);
+  for (int k = 0; k < kKeys; ++k) key[k] = Load(keys[k] + feature, count...);
   ROPEWALK_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Vec query = Load(queries + r * stride + feature);
@@ -37,23 +48,29 @@ ROPEWALK_INLINE void AddProducts(Vec (&sums)[kRows][kKeys], const float* queries
 }
 
 // Writes the dot products of `kRows` queries with `count` keys, a multiple of the lanes.
-template <class T, int kRows>
-void Dots(const float* queries, int stride, int dim, RowList keys, int count, float* scores) {
-  constexpr int kKeys = kRows * 4 <= kSums ? 4 : 2;
+template <class T, class Next, int kRows>
+void Dots(const float* queries, int stride, int dim, const Stream& keys, int count, float* scores) {
+  // One row has no loads to share, and memory is faster when read nearly in order.
+  constexpr int kKeys = kRows > 1 && kRows * 4 <= kSums ? 4 : 2;
   for (int first = 0; first < count; first += kLanes) {
     Vec unsummed[kRows][kLanes];
     for (int key = 0; key < kLanes; key += kKeys) {
-      const void* const* rows = keys.rows + first + key;
-      const void* const* ahead = keys.ahead + first + key;
+      const T* rows[kKeys];
+      const Next* ahead[kKeys];
+      ROPEWALK_UNROLL
+      for (int k = 0; k < kKeys; ++k) {
+        rows[k] = keys.now.Row<T>(first + key + k);
+        ahead[k] = keys.next.Row<Next>(first + key + k);
+      }
       ROPEWALK_UNROLL
       for (int part = 0; part < kParts; ++part) {
         Vec sums[kRows][kKeys] = {};
         int d = part * kLanes;
         for (; d + kLanes <= dim; d += kMaxLanes) {
           AddProducts<T>(sums, queries, stride, rows, d);
-          if (part > 0) continue;
+          if (part > 0 || !StartsLine<Next>(d)) continue;
           ROPEWALK_UNROLL
-          for (int k = 0; k < kKeys; ++k) Prefetch<T>(ahead[k], d);
+          for (int k = 0; k < kKeys; ++k) __builtin_prefetch(ahead[k] + d);
         }
         if (kLanes > kHeadDimStep && d < dim) {
           AddProducts<T>(sums, queries, stride, rows, d, kHeadDimStep);
@@ -73,7 +90,7 @@ void Dots(const float* queries, int stride, int dim, RowList keys, int count, fl
 struct Weighing {
   const float* weights;  // [rows][kTile]
   const float* carries;
-  RowList values;
+  Stream values;
   int count;
   float* out;
   int stride;
@@ -81,15 +98,15 @@ struct Weighing {
 
 template <class T, int kRows, int kVectors, class... Count>
 ROPEWALK_INLINE void WeighFeatures(const Weighing& w, int first, Count... lanes) {
-  constexpr int kVectorsPerLine = 64 / (kLanes * sizeof(T));
   Vec sums[kRows][kVectors] = {};
   for (int key = 0; key < w.count; ++key) {
-    const T* row = static_cast<const T*>(w.values.rows[key]) + first;
+    const T* row = w.values.now.Row<T>(key) + first;
+    const T* ahead = w.values.next.Row<T>(key) + first;
     Vec value[kVectors];
     ROPEWALK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       value[v] = Load(row + v * kLanes, lanes...);
-      if (v % kVectorsPerLine == 0) Prefetch<T>(w.values.ahead[key], first + v * kLanes);
+      if (StartsLine<T>(v * kLanes)) __builtin_prefetch(ahead + v * kLanes);
     }
     ROPEWALK_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -127,7 +144,12 @@ template <class T>
 class FewRows {
  public:
   FewRows(const Task& task, const State& state)
-      : task_(task), p_(task.p), state_(state), rows_(task.block.num_rows) {}
+      : task_(task),
+        p_(task.p),
+        state_(state),
+        heads_(task.block.num_heads),
+        head_rows_(task.block.rows_per_head),
+        rows_(task.block.Size()) {}
 
   void Run(KeyRange piece) {
     for (int row = 0; row < rows_; ++row) {
@@ -136,18 +158,25 @@ class FewRows {
     }
     std::memset(state_.values, 0, rows_ * state_.stride * sizeof(float));
 
-    const Sight sight = task_.SightOf(0, rows_);
+    const Sight sight = task_.SightOf(0, head_rows_);
     const KeyRange keys = Intersect(sight.any, piece);
-    if (keys.begin < keys.end) Locate(keys.begin, keys.end, 0);
+    if (keys.begin < keys.end) Locate(keys.begin, sight.any.end, 0);
     for (int first = keys.begin, now = 0; first < keys.end; first += kTile, now ^= 1) {
       const KeyRange tile{first, Min(first + kTile, keys.end)};
-      const int next = tile.end < keys.end ? now ^ 1 : now;
-      if (next != now) Locate(tile.end, keys.end, next);
+      // The next piece usually falls to this thread too.
+      const int next = tile.end < sight.any.end ? now ^ 1 : now;
+      if (next != now) Locate(tile.end, sight.any.end, next);
       const bool masked = sight.HidesSomeOf(tile);
-      Score(tile, {k_rows_[now], k_rows_[next]});
+      for (int head = 0; head < heads_; ++head) {
+        Score(tile, head,
+              {Keys(now, head), head + 1 < heads_ ? Keys(now, head + 1) : Values(now, 0)});
+      }
       for (int row = 0; row < rows_; ++row) ToWeights(row, tile, masked);
-      const RowList values{v_rows_[now], v_rows_[next]};
-      masked ? WeighVisible(tile, values) : WeighAll(tile, values);
+      for (int head = 0; head < heads_; ++head) {
+        const Stream values{Values(now, head),
+                            head + 1 < heads_ ? Values(now, head + 1) : Keys(next, 0)};
+        masked ? WeighVisible(tile, head, values) : WeighAll(tile, head, values);
+      }
     }
 
     for (int row = 0; row < rows_; ++row) {
@@ -168,26 +197,36 @@ class FewRows {
     }
   }
 
-  void Score(KeyRange tile, RowList keys) {
+  RowList Keys(int buffer, int head) const { return {k_rows_[buffer], head * p_.k.head_stride}; }
+  RowList Values(int buffer, int head) const { return {v_rows_[buffer], head * p_.v.head_stride}; }
+
+  void Score(KeyRange tile, int head, const Stream& keys) {
     const int count = tile.end - tile.begin;
-    if (p_.rotation.dim == 0) return ScoreAs<T>(keys, count);
+    if (p_.rotation.dim == 0) return ScoreAs<T>(head, keys, count);
     const int stride = task_.query_stride;
     float* rotated = Scratch(Use::kTiles, kTile * stride);
-    task_.UnpackKeys(tile, keys.rows, rotated, stride);
+    task_.UnpackKeys(tile, keys.now.rows, keys.now.offset, rotated, stride);
     const void* rows[kTile];
     for (int i = 0; i < kTile; ++i) rows[i] = rotated + Min(i, count - 1) * stride;
-    ScoreAs<float>({rows, keys.ahead}, count);
+    ScoreAs<float>(head, {{rows, 0}, keys.next}, count);
+  }
+
+  // Calls `body(first row, Constant<rows>)` for each group of a head's rows.
+  template <class Body>
+  ROPEWALK_INLINE void ForEachGroup(int head, Body&& body) const {
+    const int end = (head + 1) * head_rows_;
+    for (int row = head * head_rows_; row < end; row += kRowGroup) {
+      WithConstant<kRowGroup>(end - row, [&](auto rows) { body(row, rows); });
+    }
   }
 
   template <class Key>
-  void ScoreAs(RowList keys, int count) {
+  void ScoreAs(int head, const Stream& keys, int count) {
     const int stride = task_.query_stride;
-    for (int row = 0; row < rows_; row += kRowGroup) {
-      WithConstant<kRowGroup>(rows_ - row, [&](auto rows) {
-        Dots<Key, rows.kValue>(task_.queries + row * stride, stride, p_.qk_dim, keys,
-                               RoundUp(count, kLanes), scores_[row]);
-      });
-    }
+    ForEachGroup(head, [&](int row, auto rows) {
+      Dots<Key, T, rows.kValue>(task_.queries + row * stride, stride, p_.qk_dim, keys,
+                                RoundUp(count, kLanes), scores_[row]);
+    });
   }
 
   ROPEWALK_INLINE void ToWeights(int row, KeyRange tile, bool masked) {
@@ -221,42 +260,42 @@ class FewRows {
     }
   }
 
-  Weighing WeighingOf(int row, RowList values, int count) const {
+  Weighing WeighingOf(int row, const Stream& values, int count) const {
     return {scores_[row], carries_ + row, values, count, state_.values + row * state_.stride,
             state_.stride};
   }
 
-  void WeighAll(KeyRange tile, RowList values) {
-    for (int row = 0; row < rows_; row += kRowGroup) {
-      WithConstant<kRowGroup>(rows_ - row, [&](auto rows) {
-        Weigh<T, rows.kValue>(WeighingOf(row, values, tile.end - tile.begin), 0, p_.v_dim);
-      });
-    }
+  void WeighAll(KeyRange tile, int head, const Stream& values) {
+    ForEachGroup(head, [&](int row, auto rows) {
+      Weigh<T, rows.kValue>(WeighingOf(row, values, tile.end - tile.begin), 0, p_.v_dim);
+    });
   }
 
   // Leaves hidden values out, since a weight of 0 would not hide a NaN.
-  void WeighVisible(KeyRange tile, RowList values) {
-    for (int row = 0; row < rows_; ++row) {
+  void WeighVisible(KeyRange tile, int head, const Stream& values) {
+    for (int row = head * head_rows_; row < (head + 1) * head_rows_; ++row) {
       const void* visible[kTile];
       int count = 0;
       for (int i = 0; i < tile.end - tile.begin; ++i) {
         if (!task_.Sees(row, tile.begin + i)) continue;
-        visible[count] = values.rows[i];
+        visible[count] = values.now.rows[i];
         scores_[row][count++] = scores_[row][i];
       }
-      Weigh<T, 1>(WeighingOf(row, {visible, values.ahead}, count), 0, p_.v_dim);
+      Weigh<T, 1>(WeighingOf(row, {{visible, values.now.offset}, values.next}, count), 0, p_.v_dim);
     }
   }
 
   const Task& task_;
   const AttentionParams& p_;
   const State& state_;
+  const int heads_;
+  const int head_rows_;
   const int rows_;
   const void* k_rows_[2][kTile];  // this tile's and the next one's
   const void* v_rows_[2][kTile];
-  Vec sums_[kFewRows][kParts];
-  alignas(64) float scores_[kFewRows][kTile];
-  float carries_[kFewRows];
+  Vec sums_[kMaxFewRowsBlock][kParts];
+  alignas(64) float scores_[kMaxFewRowsBlock][kTile];
+  float carries_[kMaxFewRowsBlock];
 };
 
 }  // namespace

@@ -29,6 +29,35 @@ struct Panel {
   Vec sum[kPanelVectors];
 };
 
+// Asks for the next tile's K and V a few rows at a time, in step with the work on this one.
+class Prefetcher {
+ public:
+  void Start(const void* const* k_rows, int k_bytes, const void* const* v_rows, int v_bytes,
+             int count, int steps) {
+    *this = {};
+    k_rows_ = k_rows, v_rows_ = v_rows;
+    k_bytes_ = k_bytes, v_bytes_ = v_bytes;
+    count_ = count;
+    keys_per_step_ = CeilDiv(count, steps);
+  }
+
+  ROPEWALK_INLINE void Step() {
+    for (const int end = Min(done_ + keys_per_step_, count_); done_ < end; ++done_) {
+      Fetch(k_rows_[done_], k_bytes_);
+      Fetch(v_rows_[done_], v_bytes_);
+    }
+  }
+
+ private:
+  static ROPEWALK_INLINE void Fetch(const void* row, int bytes) {
+    for (int i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(row) + i, 0, 2);
+  }
+
+  const void* const* k_rows_ = nullptr;
+  const void* const* v_rows_ = nullptr;
+  int k_bytes_ = 0, v_bytes_ = 0, count_ = 0, done_ = 0, keys_per_step_ = 0;
+};
+
 // Keys and their values as floats, [key][feature].
 struct Tile {
   KeyRange keys;
@@ -36,6 +65,7 @@ struct Tile {
   const float* v;
   int k_stride;
   int v_stride;
+  Prefetcher& prefetcher;
 };
 
 // sums[i][v] += scalars[i * across + step * along] * vectors[step][v], over all steps.
@@ -69,6 +99,7 @@ template <int kVectors>
 __attribute__((noinline)) void Dots(const Panel& panel, const Tile& tile, int dim, float* scores) {
   const int count = tile.keys.end - tile.keys.begin;
   for (int key = 0; key < count; key += kStrip) {
+    tile.prefetcher.Step();
     Vec sums[kStrip][kVectors] = {};
     Multiply(sums, tile.k + key * tile.k_stride, tile.k_stride, 1, panel.queries, dim);
     ROPEWALK_UNROLL
@@ -86,6 +117,7 @@ __attribute__((noinline)) void Weigh(const Panel& panel, const Tile& tile, int d
   const int count = tile.keys.end - tile.keys.begin;
   float* out = panel.values;
   for (int feature = 0; feature < dim; feature += kStrip) {
+    tile.prefetcher.Step();
     Vec sums[kStrip][kVectors] = {};
     Multiply<kVectors, kSkipHidden>(sums, tile.v + feature, 1, tile.v_stride, weights, count);
     ROPEWALK_UNROLL
@@ -198,7 +230,7 @@ void TransposeMatrix(const float* source, int source_stride, int rows, int colum
 void Begin(const Task& task, int first_row, float* memory, Panel& panel) {
   const AttentionParams& p = task.p;
   panel.first_row = first_row;
-  panel.num_rows = Min(kPanelRows, task.block.num_rows - first_row);
+  panel.num_rows = Min(kPanelRows, task.block.Size() - first_row);
   panel.vectors = CeilDiv(panel.num_rows, kLanes);
   panel.sight = task.SightOf(first_row, panel.num_rows);
   const int width = panel.vectors * kLanes;
@@ -235,27 +267,30 @@ class TileBuffer {
         k_(memory),
         v_(ValuesAreKeys() ? k_ : k_ + (kTile + kStrip) * k_stride_) {}
 
-  void Fill(KeyRange keys) {
+  // `next` is what the following call will ask for, after about `steps` steps of the prefetcher.
+  void Fill(KeyRange keys, KeyRange next, int steps) {
     const AttentionParams& p = task_.p;
     const int count = keys.end - keys.begin;
+    if (first_key_ < 0) task_.Locate(keys, k_rows_, v_rows_);
     first_key_ = keys.begin;
-    const void* k_rows[kTile];
-    const void* v_rows[kTile];
-    task_.Locate(keys, k_rows, v_rows);
-    task_.UnpackKeys(keys, k_rows, k_, k_stride_);
+    task_.UnpackKeys(keys, k_rows_, 0, k_, k_stride_);
     // Dots runs on into these rows, where stale bits could be slow subnormals.
     std::memset(k_ + count * k_stride_, 0, kStrip * k_stride_ * sizeof(float));
-    if (v_ == k_) return;
     WithCacheType(p.kv_dtype, [&]<class T>(T) {
-      for (int i = 0; i < count; ++i) {
-        Convert(static_cast<const T*>(v_rows[i]), v_ + i * v_stride_, p.v_dim);
+      for (int i = 0; i < count && v_ != k_; ++i) {
+        Convert(static_cast<const T*>(v_rows_[i]), v_ + i * v_stride_, p.v_dim);
       }
     });
+    task_.Locate(next, k_rows_, v_rows_);
+    const int size = ByteSize(p.kv_dtype);
+    prefetcher_.Start(k_rows_, p.qk_dim * size, v_rows_, v_ == k_ ? 0 : p.v_dim * size,
+                      next.end - next.begin, steps);
   }
 
-  Tile Part(KeyRange keys) const {
+  Tile Part(KeyRange keys) {
     const int skipped = keys.begin - first_key_;
-    return {keys, k_ + skipped * k_stride_, v_ + skipped * v_stride_, k_stride_, v_stride_};
+    return {keys,       k_ + skipped * k_stride_, v_ + skipped * v_stride_, k_stride_, v_stride_,
+            prefetcher_};
   }
 
  private:
@@ -274,14 +309,17 @@ class TileBuffer {
   const int v_stride_;
   float* const k_;
   float* const v_;
-  int first_key_ = 0;
+  int first_key_ = -1;
+  const void* k_rows_[kTile];
+  const void* v_rows_[kTile];
+  Prefetcher prefetcher_;
 };
 
 }  // namespace
 
 void AttendManyRows(const Task& task, KeyRange piece, const State& state) {
   const AttentionParams& p = task.p;
-  const int rows = task.block.num_rows, num_panels = CeilDiv(rows, kPanelRows);
+  const int rows = task.block.Size(), num_panels = CeilDiv(rows, kPanelRows);
   const int panel_size = kPanelRows * (p.qk_dim + Padded(p.v_dim));
   const int scores_size = kTile * kPanelRows;
   float* scores = Scratch(Use::kTiles, scores_size + TileBuffer::Size(p) + num_panels * panel_size);
@@ -295,7 +333,8 @@ void AttendManyRows(const Task& task, KeyRange piece, const State& state) {
   const KeyRange keys = Intersect(task.SightOf(0, rows).any, piece);
   for (int first = keys.begin / kTile * kTile; first < keys.end; first += kTile) {
     const KeyRange tile = Intersect(keys, {first, first + kTile});
-    buffer.Fill(tile);
+    buffer.Fill(tile, Intersect(keys, {first + kTile, first + 2 * kTile}),
+                num_panels * (kTile + p.v_dim) / kStrip);
     for (int i = 0; i < num_panels; ++i) {
       const KeyRange seen = Intersect(tile, panels[i].sight.any);
       if (seen.begin == seen.end) continue;

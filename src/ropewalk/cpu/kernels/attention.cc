@@ -33,14 +33,12 @@ void Join(const AttentionParams& p, int rows, const Softmax& softmax, const Stat
 
 template <class T>
 void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& softmax,
-               const State& state, int first, int count) {
-  const int group = p.GroupSize();
+               const State& state, int first, RowCursor& cursor) {
+  const int count = Min(kLanes, block.Size() - first);
   int tokens[kLanes], heads[kLanes];
-  int token = (block.first_row + first) / group, member = (block.first_row + first) % group;
-  for (int i = 0; i < count; ++i) {
-    tokens[i] = block.entry.queries.begin + token;
-    heads[i] = block.kv_head * group + member;
-    if (++member == group) member = 0, ++token;
+  for (int i = 0; i < count; ++i, cursor.Next()) {
+    tokens[i] = block.entry.queries.begin + cursor.token();
+    heads[i] = cursor.qo_head();
   }
 
   Vec max = Load(state.max + first, count) * softmax.scale;
@@ -71,9 +69,9 @@ void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& s
 
 void Write(const AttentionParams& p, const RowBlock& block, const Softmax& softmax,
            const State& state) {
-  for (int first = 0; first < block.num_rows; first += kLanes) {
-    const int count = Min(kLanes, block.num_rows - first);
-    WithType(p.dtype, [&]<class T>(T) { WriteRows<T>(p, block, softmax, state, first, count); });
+  RowCursor cursor(p, block);
+  for (int first = 0; first < block.Size(); first += kLanes) {
+    WithType(p.dtype, [&]<class T>(T) { WriteRows<T>(p, block, softmax, state, first, cursor); });
   }
 }
 
@@ -81,28 +79,28 @@ void Write(const AttentionParams& p, const RowBlock& block, const Softmax& softm
 
 void Attend(const AttentionParams& p, const RowBlock& block) {
   const Task task(p, block);
-  const int64_t size = StateSize(p, block.num_rows);
+  const int64_t size = StateSize(p, block.Size());
   float* memory = Scratch(Use::kStates, block.pieces.count > 1 ? 2 * size : size);
-  const State total(p, block.num_rows, memory);
+  const State total(p, block.Size(), memory);
   Fill(task, 0, total);
   for (int piece = 1; piece < block.pieces.count; ++piece) {
-    const State next(p, block.num_rows, memory + size);
+    const State next(p, block.Size(), memory + size);
     Fill(task, piece, next);
-    Join(p, block.num_rows, task.scaling.softmax, total, next);
+    Join(p, block.Size(), task.scaling.softmax, total, next);
   }
   Write(p, block, task.scaling.softmax, total);
 }
 
 void AttendPiece(const AttentionParams& p, const RowBlock& block, int piece, float* state) {
-  Fill(Task(p, block), piece, State(p, block.num_rows, state));
+  Fill(Task(p, block), piece, State(p, block.Size(), state));
 }
 
 void FinishPieces(const AttentionParams& p, const RowBlock& block, float* states) {
   const Softmax softmax = Scaling(p).softmax;
-  const int64_t size = StateSize(p, block.num_rows);
-  const State total(p, block.num_rows, states);
+  const int64_t size = StateSize(p, block.Size());
+  const State total(p, block.Size(), states);
   for (int piece = 1; piece < block.pieces.count; ++piece) {
-    Join(p, block.num_rows, softmax, total, State(p, block.num_rows, states + piece * size));
+    Join(p, block.Size(), softmax, total, State(p, block.Size(), states + piece * size));
   }
   Write(p, block, softmax, total);
 }

@@ -36,12 +36,12 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
       block(block),
       scaling(p),
       query_stride(Padded(p.qk_dim)),
-      queries(Scratch(Use::kQueries, Padded(block.num_rows) * query_stride)),
+      queries(Scratch(Use::kQueries, Padded(block.Size()) * query_stride)),
       tree_(TreeOf(p, block.entry)) {
   first_tree_key = block.entry.keys.size - tree_.size;
   WithType(p.dtype, [&]<class T>(T) { LoadRows<T>(); });
   if (RowsOf(p, block.entry) <= kFewRows) return;
-  for (int row = block.num_rows; row < Padded(block.num_rows); ++row) {
+  for (int row = block.Size(); row < Padded(block.Size()); ++row) {
     tokens[row] = tokens[row - 1];
     begins[row] = begins[row - 1];
     ends[row] = ends[row - 1];
@@ -52,30 +52,32 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
 template <class T>
 void Task::LoadRows() {
   const Entry& entry = block.entry;
-  const int group = p.GroupSize(), dim = p.qk_dim;
+  const int dim = p.qk_dim;
   const float factor = scaling.query_factor;
   Rotator rotator(p.rotation);
-  int token = block.first_row / group, member = block.first_row % group;
-  for (int row = 0; row < block.num_rows; ++token, member = 0) {
-    const KeyRange range = RowRange(p, entry, token);
-    if (p.rotation.dim > 0) rotator.Compute(QueryPosition(p, entry, token));
-    for (; member < group && row < block.num_rows; ++member, ++row) {
-      tokens[row] = token;
-      begins[row] = range.begin;
-      ends[row] = range.end;
-      const T* source = static_cast<const T*>(p.q.data) +
-                        p.q.Offset(entry.queries.begin + token, block.kv_head * group + member);
-      float* target = queries + row * query_stride;
-      const auto load_scaled = [=](const auto* from) {
-        ForEachVector(dim,
-                      [=](int i, auto... n) { Store(target + i, Load(from + i, n...) * factor); });
-      };
-      if (p.rotation.dim > 0) {
-        rotator.Apply(source, target, dim);
-        load_scaled(target);
-      } else {
-        load_scaled(source);
-      }
+  RowCursor cursor(p, block);
+  KeyRange range;
+  for (int row = 0, token = -1; row < block.Size(); ++row, cursor.Next()) {
+    if (cursor.token() != token) {
+      token = cursor.token();
+      range = RowRange(p, entry, token);
+      if (p.rotation.dim > 0) rotator.Compute(QueryPosition(p, entry, token));
+    }
+    tokens[row] = token;
+    begins[row] = range.begin;
+    ends[row] = range.end;
+    const T* source =
+        static_cast<const T*>(p.q.data) + p.q.Offset(entry.queries.begin + token, cursor.qo_head());
+    float* target = queries + row * query_stride;
+    const auto load_scaled = [=](const auto* from) {
+      ForEachVector(dim,
+                    [=](int i, auto... n) { Store(target + i, Load(from + i, n...) * factor); });
+    };
+    if (p.rotation.dim > 0) {
+      rotator.Apply(source, target, dim);
+      load_scaled(target);
+    } else {
+      load_scaled(source);
     }
   }
 }
@@ -102,9 +104,9 @@ void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const
     const int end = key < list.sink_tokens ? Min(keys.end, list.sink_tokens) : keys.end;
     const int run = Min(end - key, p.table.page_size - slot.index);
     const char* k = static_cast<const char*>(p.k.data) +
-                    p.k.Offset(slot.page, block.kv_head, slot.index) * bytes;
+                    p.k.Offset(slot.page, block.first_head, slot.index) * bytes;
     const char* v = static_cast<const char*>(p.v.data) +
-                    p.v.Offset(slot.page, block.kv_head, slot.index) * bytes;
+                    p.v.Offset(slot.page, block.first_head, slot.index) * bytes;
     for (int i = 0; i < run; ++i) {
       *k_rows++ = k + i * k_step;
       *v_rows++ = v + i * v_step;
@@ -113,12 +115,13 @@ void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const
   }
 }
 
-void Task::UnpackKeys(KeyRange keys, const void* const* k_rows, float* target, int stride) const {
+void Task::UnpackKeys(KeyRange keys, const void* const* k_rows, int64_t offset, float* target,
+                      int stride) const {
   const int count = keys.end - keys.begin, dim = p.qk_dim;
   if (p.rotation.dim == 0) {
     return WithCacheType(p.kv_dtype, [=]<class T>(T) {
       for (int i = 0; i < count; ++i) {
-        Convert(static_cast<const T*>(k_rows[i]), target + i * stride, dim);
+        Convert(static_cast<const T*>(k_rows[i]) + offset, target + i * stride, dim);
       }
     });
   }
@@ -127,7 +130,7 @@ void Task::UnpackKeys(KeyRange keys, const void* const* k_rows, float* target, i
   WithType(p.kv_dtype, [&]<class T>(T) {
     for (int i = 0; i < count; ++i) {
       rotator.Compute(first_position + i);
-      rotator.Apply(static_cast<const T*>(k_rows[i]), target + i * stride, dim);
+      rotator.Apply(static_cast<const T*>(k_rows[i]) + offset, target + i * stride, dim);
     }
   });
 }

@@ -52,11 +52,13 @@ class Task {
     return ropewalk::Sees(p, block.entry, tree_, tokens[row], {begins[row], ends[row]}, key);
   }
 
-  // Writes the addresses of the K and V rows of `keys`.
+  // Writes the addresses of the K and V rows of `keys`, for the block's first head.
   void Locate(KeyRange keys, const void** k_rows, const void** v_rows) const;
 
-  // Writes the K rows of `keys` as floats, rotated if the RoPE is inline.
-  void UnpackKeys(KeyRange keys, const void* const* k_rows, float* target, int stride) const;
+  // Writes the K rows of `keys`, which start `offset` elements after `k_rows`, as floats. Rotates
+  // them if the RoPE is inline.
+  void UnpackKeys(KeyRange keys, const void* const* k_rows, int64_t offset, float* target,
+                  int stride) const;
 
   const AttentionParams& p;
   const RowBlock& block;
