@@ -100,8 +100,9 @@ class Schedule {
 
   void CutRows(EntryPlan& plan, double wanted_tasks) const {
     const double wanted = wanted_tasks / p_.num_kv_heads;
-    if (wanted > 1) plan.tasks_per_block = plan.pieces.count;
     const int steps = CeilDiv(plan.rows, kRowStep);
+    // Cutting rows comes first, since it needs no states.
+    if (wanted > steps) plan.tasks_per_block = plan.pieces.count;
     const int row_bytes = (p_.qk_dim + p_.v_dim) * sizeof(float);
     const int most_steps = Clamp(kBlockBytes / row_bytes, kRowStep, kMaxBlockRows) / kRowStep;
     const int blocks =
