@@ -55,15 +55,19 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise UserError(f"{name} is neither a folder nor a Hugging Face model") from error
         except errors.LocalEntryNotFoundError as error:
-            raise UserError(
-                f"{name} is neither a folder nor downloaded ({file} is missing), and Hugging Face "
-                "cannot be reached: check the network and HF_HUB_OFFLINE"
-            ) from error
+            raise _unreachable(name) from error
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Which HTTP library raises depends on the hub's version.
             raise UserError(f"cannot download {file} of {name}: {error}") from error
 
+    try:
+        # One plain request, since a download would retry in silence for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        pass  # The download will tell what the answer means.
+    except Exception as error:
+        raise _unreachable(name) from error
     config = fetch("config.json")
     if config is None:
         raise UserError(f"{name} has no config.json")
@@ -79,3 +83,10 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     for path in weight_files(folder):
         fetch(path.name)
     return folder
+
+
+def _unreachable(name: str) -> UserError:
+    return UserError(
+        f"{name} is neither a folder nor a finished download, and Hugging Face cannot be reached: "
+        "check the network and HF_HUB_OFFLINE"
+    )
