@@ -59,3 +59,12 @@ def pytest_runtest_teardown(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def compile_cache(tmp_path_factory):
+    """Keeps compiled models out of the user's cache, and shares them among the tests."""
+    folder = tmp_path_factory.mktemp("compile-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROPEWALK_CACHE_DIR", str(folder))
+        yield folder
