@@ -1,0 +1,149 @@
+"""Reading config.json as people have it, and refusing what the decoder would get wrong."""
+
+import json
+
+import pytest
+
+from ropewalk._models.config import parse_config, read_config
+from ropewalk._models.errors import UserError
+
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "vocab_size": 100,
+}
+LLAMA = {"model_type": "llama", **SHAPE}
+NEOX = {"model_type": "gpt_neox", **SHAPE}
+MISTRAL = {"model_type": "mistral", **SHAPE}
+QWEN2 = {"model_type": "qwen2", **SHAPE}
+COHERE = {"model_type": "cohere", **SHAPE}
+GPT2 = {"model_type": "gpt2"}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_byte_order_marks_and_crlf(encoding, tmp_path):
+    text = json.dumps({**LLAMA, "_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
+    (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_config(tmp_path / "config.json") == parse_config(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("base", "old", "new"),
+    [
+        (
+            LLAMA,
+            {"rope_theta": 5e5},
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        ),
+        (LLAMA, {"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_parameters": LINEAR}),
+        (
+            LLAMA,
+            {
+                "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
+                "rope_scaling": LINEAR,
+            },
+            {"rope_parameters": {**LINEAR, "rope_theta": 5e5}},
+        ),
+        (
+            NEOX,
+            {"rotary_pct": 0.5, "rotary_emb_base": 500},
+            {"rope_parameters": {"partial_rotary_factor": 0.5, "rope_theta": 500.0}},
+        ),
+        (GPT2, {"n_layer": 2}, {"num_hidden_layers": 2.0}),
+    ],
+)
+def test_old_and_new_keys_mean_the_same(base, old, new):
+    assert parse_config({**base, **old}) == parse_config({**base, **new}) != parse_config(base)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        dict.fromkeys(["rope_scaling", "rope_theta", "head_dim", "num_key_value_heads", "novel"]),
+        {"rope_scaling": {}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},  # It starts beyond the context.
+        {"rope_interleaved": False, "attention_dropout": 0.1, "unsloth_version": "1", "top_k": 5},
+        {"model_type": None, "architectures": ["LlamaForCausalLM"]},
+    ],
+)
+def test_what_changes_nothing_is_accepted(extra):
+    assert parse_config({**LLAMA, **extra}) == parse_config(LLAMA)
+
+
+@pytest.mark.parametrize("values", [GPT2, LLAMA, MISTRAL, QWEN2, NEOX, COHERE], ids=str)
+def test_defaults_are_those_of_transformers(values):
+    import transformers
+
+    written = json.loads(transformers.AutoConfig.for_model(**values).to_json_string(use_diff=False))
+    assert parse_config(written) == parse_config(values)
+
+
+def test_null_switches_a_window_off():
+    assert parse_config(MISTRAL).sliding_layers == (0, 1, 2, 3)
+    assert parse_config({**MISTRAL, "sliding_window": None}).sliding_layers == ()
+    qwen2 = {**QWEN2, "sliding_window": 64, "max_window_layers": 3}
+    assert parse_config(qwen2).sliding_layers == ()
+    assert parse_config({**qwen2, "use_sliding_window": True}).sliding_layers == (3,)
+
+
+def test_yarn_extends_the_context():
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert parse_config({**QWEN2, "rope_scaling": yarn}).context_length == 131072
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({}, "model_type is missing"),
+        ({"model_type": "bert"}, "unknown architecture 'bert'"),
+        ({"model_type": ["llama"]}, "unknown architecture"),
+        ({**LLAMA, "architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({**LLAMA, "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({**LLAMA, "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({**LLAMA, "sliding_window": 128}, "sliding_window"),
+        ({**LLAMA, "rope_interleaved": True}, "rope_interleaved"),
+        ({**LLAMA, "hidden_act": "mish"}, 'hidden_act = "mish"'),
+        ({**LLAMA, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({**LLAMA, "rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({**LLAMA, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({**LLAMA, "rope_scaling": {**LINEAR, "mrope_section": [1]}}, "mrope_section"),
+        ({**LLAMA, "rope_scaling": {"factor": 2.0}}, "factor"),
+        ({**LLAMA, "rope_scaling": {**LINEAR, "type": "yarn"}}, "rope_type"),
+        ({**LLAMA, "rope_scaling": "linear"}, "rope_scaling"),
+        ({**LLAMA, "rope_theta": "10000"}, "rope_theta"),
+        ({**LLAMA, "rope_theta": float("nan")}, "rope_theta"),
+        ({**LLAMA, "hidden_size": None}, "hidden_size is missing"),
+        ({**LLAMA, "num_hidden_layers": 0}, "num_hidden_layers"),
+        ({**LLAMA, "num_hidden_layers": True}, "num_hidden_layers"),
+        ({**LLAMA, "num_key_value_heads": 5}, "num_key_value_heads"),
+        ({**LLAMA, "head_dim": 20}, "head_dim"),
+        ({**LLAMA, "tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({**MISTRAL, "layer_types": ["full_attention"] * 4}, "layer_types"),
+        ({**QWEN2, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({**NEOX, "rotary_pct": 0.4}, "rotary_pct"),
+        ({**COHERE, "rope_scaling": LINEAR}, "rope_scaling"),
+        ({**GPT2, "add_cross_attention": True}, "add_cross_attention"),
+        ({**GPT2, "n_embd": 768, "hidden_size": 512}, "contradicts"),
+    ],
+)
+def test_refusal_names_the_setting(values, named):
+    with pytest.raises(UserError, match=named):
+        parse_config(values)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", "not valid JSON"),
+        ('{"model_type": "gp', "truncated"),
+        ("[]", "JSON object"),
+        ('{"model_type": "gpt2", "n_layer": 2, "n_layer": 3}', "n_layer twice"),
+    ],
+)
+def test_broken_file(text, named, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UserError, match=named):
+        read_config(tmp_path / "config.json")

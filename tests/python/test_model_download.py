@@ -1,0 +1,85 @@
+"""Hugging Face names, against a stand-in for the Hub on this machine."""
+
+import hashlib
+import http.server
+import json
+import socket
+import threading
+
+import pytest
+
+import checkpoints
+
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("compile_cache")]
+
+
+def generate(name, port, home):
+    return checkpoints.run_python(
+        *("-m", "ropewalk", "generate", name, "a", "--json"),
+        check=False,
+        HF_ENDPOINT=f"http://127.0.0.1:{port}",
+        HF_HOME=str(home),
+        HF_HUB_CACHE=str(home / "hub"),
+        HF_HUB_OFFLINE="0",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_TOKEN="",
+        no_proxy="127.0.0.1",
+    )
+
+
+def assert_one_line(done, naming):
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1, done.stderr
+    assert naming in done.stderr
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound.getsockname()[1]
+
+
+@pytest.fixture
+def hub_port(tmp_path):
+    folder = checkpoints.save_seeded("gpt2-inverse-layer", tmp_path / "hub", max_shard_size="400KB")
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def respond(self):
+            file = folder / self.path.rpartition("/")[2]
+            known = self.path.startswith("/tiny/gpt2/resolve/")
+            found = known and file.is_file()
+            content = file.read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            if not found:
+                self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        do_GET = do_HEAD = respond
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def test_a_downloaded_model_needs_no_network(hub_port, closed_port, tmp_path):
+    online = generate("tiny/gpt2", hub_port, tmp_path / "home")
+    assert online.returncode == 0, online.stderr
+    assert len(json.loads(online.stdout)["token_ids"]) == 32
+    assert generate("tiny/gpt2", closed_port, tmp_path / "home").stdout == online.stdout
+
+
+def test_unknown_name(hub_port, tmp_path):
+    assert_one_line(
+        generate("tiny/absent", hub_port, tmp_path / "home"), "nor a Hugging Face model"
+    )
+
+
+def test_no_network(closed_port, tmp_path):
+    assert_one_line(generate("tiny/gpt2", closed_port, tmp_path / "home"), "cannot be reached")

@@ -1,0 +1,118 @@
+"""Logits and greedy tokens against transformers, on the CPU."""
+
+import shutil
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+import checkpoints
+from ropewalk._models.model import prefill_steps
+from ropewalk._models.source import CheckpointSource
+
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("compile_cache")]
+
+TEXT = (
+    "A ropewalk is a long straight narrow lane, or a covered pathway, where long strands of "
+    "material are laid before being twisted into rope. The workers walked backwards"
+)
+STEPS = [37, 30, 1, 1, 9, 1]  # A first prefill, later chunks and decode steps.
+
+
+def seeded_tokens(count, seed=1):
+    return np.random.default_rng(seed).integers(checkpoints.VOCAB_SIZE, size=count).tolist()
+
+
+def load(folder, dtype=None, arch=None):
+    return CheckpointSource(folder, "cpu", dtype, arch).load(print)
+
+
+def assert_matches(folder, tokens, steps, tolerance, new_tokens=16, **options):
+    model, reference = load(folder, **options), checkpoints.reference_model(folder)
+    np.testing.assert_allclose(
+        checkpoints.logits_in_steps(model, tokens, steps),
+        checkpoints.reference_logits(reference, tokens),
+        rtol=0,
+        atol=tolerance,
+    )
+    expected = checkpoints.reference_greedy(reference, tokens, new_tokens)
+    assert checkpoints.greedy(model, [tokens], new_tokens, chunk_size=24) == [expected]
+
+
+@pytest.mark.parametrize("name", checkpoints.SEEDED)
+def test_seeded_family(name, tmp_path):
+    assert_matches(checkpoints.save_seeded(name, tmp_path), seeded_tokens(sum(STEPS)), STEPS, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("openai-community/gpt2", {}),
+        ("openai-community/gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {}),
+    ],
+    ids=["gpt2", "gpt2-inverse-layer", "smollm2"],
+)
+def test_published_checkpoint(name, changes, tmp_path):
+    for path in checkpoints.real(name).iterdir():
+        if path.name == "config.json":
+            checkpoints.edit_json(tmp_path / shutil.copy(path, tmp_path), **changes)
+        else:
+            (tmp_path / path.name).symlink_to(path)
+    tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXT).ids
+    assert_matches(tmp_path, tokens, [20, len(tokens) - 22, 1, 1], 2e-3, new_tokens=32)
+
+
+def test_pythia_70m():
+    """Its attention scores reach -168,000, where float32 itself is coarse: so compare errors."""
+    folder = checkpoints.real("EleutherAI/pythia-70m")
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    model, reference = load(folder), checkpoints.reference_model(folder)
+    exact = checkpoints.reference_logits(checkpoints.reference_model(folder, "float64"), tokens)
+    their_error = abs(checkpoints.reference_logits(reference, tokens) - exact).max()
+    ours = checkpoints.logits_in_steps(model, tokens, [20, len(tokens) - 22, 1, 1])
+    assert abs(ours - exact).max() <= 3 * their_error < 0.5
+    expected = checkpoints.reference_greedy(reference, tokens, 32)
+    assert checkpoints.greedy(model, [tokens], 32) == [expected]
+
+
+def test_sharded_bfloat16_weights_on_the_plainest_cpu(tmp_path):
+    checkpoints.save_seeded("llama3", tmp_path, "bfloat16", max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    arch = checkpoints.PLAINEST_ARCH
+    assert_matches(tmp_path, seeded_tokens(sum(STEPS)), STEPS, 5e-4, arch=arch)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_model_is_as_close_as_transformers(dtype, tmp_path):
+    folder = checkpoints.save_seeded("command-r-plus", tmp_path)
+    tokens = seeded_tokens(sum(STEPS))
+    exact, theirs = (
+        checkpoints.reference_logits(checkpoints.reference_model(folder, each), tokens)
+        for each in ("float32", dtype)
+    )
+    ours = checkpoints.logits_in_steps(
+        load(folder, dtype, checkpoints.PLAINEST_ARCH), tokens, STEPS
+    )
+    assert abs(ours - exact).max() <= 2 * abs(theirs - exact).max()
+
+
+def test_a_prompt_has_the_same_logits_in_any_batch(tmp_path):
+    import ropewalk
+
+    model = load(checkpoints.save_seeded("llama3", tmp_path))
+    prompts = [seeded_tokens(length, length) for length in (70, 1, 33, 5, 32, 2)]
+
+    def logits(batch):
+        cache = ropewalk.KVCache(model.create_raw_cache([80] * len(batch), 32))
+        for index in range(len(batch)):
+            cache.add(index)
+        last = {}
+        for pieces in prefill_steps(batch, 32):
+            last.update(zip(pieces, model.step(cache, pieces), strict=True))
+        decoded = model.step(cache, {index: [7] for index in range(len(batch))})
+        return np.array([[last[index], decoded[index]] for index in range(len(batch))])
+
+    np.testing.assert_array_equal(logits(prompts), [logits([prompt])[0] for prompt in prompts])
+    alone = [checkpoints.greedy(model, [prompt], 8)[0] for prompt in prompts]
+    assert checkpoints.greedy(model, prompts, 8, chunk_size=32) == alone
