@@ -248,3 +248,43 @@ TEST(SameBitsOnAvx2AndAvx512) {
     }
   }
 }
+
+TEST(RandomMixesOfEveryFeature) {
+  ThreadPool one(1), many(13);
+  const Isa& twin =
+      ActiveIsa().name == std::string_view("avx512") ? ChooseIsa("avx2") : ActiveIsa();
+  for (int seed = 0; seed < 150; ++seed) {
+    std::mt19937 random(seed);
+    const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+    Shape shape{.dtype = kRealTypes[below(3)], .kv_heads = 1 + below(7)};
+    shape.fp8 = shape.dtype != DType::kFloat32 && below(3) == 0;
+    shape.qo_heads = shape.kv_heads * (1 + below(below(2) ? 3 : 18));
+    shape.qk_dim = 8 + 8 * below(6);
+    shape.v_dim = 8 + 8 * below(6);
+    shape.page_size = below(4) ? 1 + below(40) : 0;
+    std::vector<Sequence> batch(1 + below(3));
+    for (Sequence& s : batch) {
+      const bool is_long = below(4) == 0;
+      s = {.queries = below(is_long || below(2) ? 4 : 40), .keys = below(is_long ? 1300 : 100)};
+      if (shape.page_size > 0 && below(3) == 0)
+        s.sink_tokens = below(s.keys + 1), s.gap = below(50);
+      if (s.keys > s.queries && below(4) == 0) {
+        s.parents = RandomTree(s.queries + below(Min(s.keys - s.queries, 40)));
+      }
+    }
+    Problem t(shape, batch);
+    const std::vector<double> turns = Turns(2 + 2 * below(shape.qk_dim / 2));
+    if (!shape.fp8 && below(3) == 0)
+      t.p.rotation = {2 * int(turns.size()), !below(2), 1, turns.data()};
+    t.p.mask.causal = below(4);
+    t.p.mask.by_position = below(3) == 0;
+    t.p.mask.window = below(2) ? 0 : 1 + below(below(2) ? 20 : 900);
+    t.p.soft_cap = below(4) ? 0 : 3;
+    t.RunAndCheck();
+    const Array out = t.out, lse = t.lse;
+    for (const Executor& other : {OnThreads(one), Executor{*twin.kernels, many}}) {
+      t.Run(other);
+      CHECK(t.out == out && t.lse == lse, "seed ", seed);
+    }
+  }
+}
