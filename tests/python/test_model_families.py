@@ -116,3 +116,15 @@ def test_a_prompt_has_the_same_logits_in_any_batch(tmp_path):
     np.testing.assert_array_equal(logits(prompts), [logits([prompt])[0] for prompt in prompts])
     alone = [checkpoints.greedy(model, [prompt], 8)[0] for prompt in prompts]
     assert checkpoints.greedy(model, prompts, 8, chunk_size=32) == alone
+
+
+def test_both_gpu_entry_points_take_the_same_arguments():
+    from ropewalk._models.compiler.decoder import Decoder
+    from ropewalk._models.config import parse_config
+    from ropewalk._models.target import Target
+    from ropewalk.relax import PagedKVCache
+
+    config = parse_config({"model_type": "gpt2", "n_layer": 1})
+    target = Target("cuda", "sm_90", "float16", "float16")
+    module = Decoder(config, target, None, PagedKVCache).export()
+    assert len(module["forward"].params) == len(module["forward_short"].params) == 4

@@ -100,7 +100,7 @@ class Decoder(nn.Module):
             "$": {"param_mode": "packed", "effect_mode": "none"},
         }
         spec = {
-            "forward": step,
+            "forward": dict(step),  # The exporter takes "$" out of the dict that it gets.
             "create_kv_cache": {
                 "max_batch_size": int,
                 "max_total_seq_len": int,
@@ -111,7 +111,7 @@ class Decoder(nn.Module):
             },
         }
         if self.target.device == "cuda":
-            spec["forward_short"] = step
+            spec["forward_short"] = dict(step)
         return self.export_tvm(spec)[0]
 
     def _forward(
