@@ -6,6 +6,7 @@ python -m benchmarks.whole_model run FOLDER [--out FOLDER]                     #
 
 import argparse
 import json
+import math
 import statistics
 import time
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from tvm_ffi import Shape
 from ropewalk import _library
 from ropewalk._models.artifact import Manifest
 from ropewalk._models.config import parse_config
+from ropewalk._models.devices import matching_threads
 from ropewalk._models.model import Model
 from ropewalk._models.parameters import numpy_dtype, parameter_specs
 from ropewalk._models.target import Target, best_cpu_arch, checked_arch, default_dtype
@@ -83,16 +85,20 @@ def compile_libraries(arguments):
 
 
 def seeded_parameters(config, target):
-    """Normal values that keep activations near 1. Matrices repeat a pool, to be made quickly."""
+    """Normal values that keep activations near 1. Matrices are cuts of one repeated pool."""
     rng = np.random.default_rng(0)
     pool = rng.standard_normal(1_000_003, np.float32)
+    repeated = {}  # For each number of inputs, which sets the scale.
     for spec in parameter_specs(config):
-        if spec.is_matrix:
-            values = np.roll(pool, rng.integers(len(pool))) * spec.shape[1] ** -0.5
-            values = values.astype(numpy_dtype(target.weight_dtype))
-            yield spec.name, np.resize(values, spec.stored_shape(target))
-        else:
+        if not spec.is_matrix:
             yield spec.name, np.full(spec.shape, spec.name.endswith("weight"), np.float32)
+            continue
+        inputs, shape = spec.shape[1], spec.stored_shape(target)
+        size = math.prod(shape)
+        if len(repeated.get(inputs, ())) < size + len(pool):
+            scaled = (pool * inputs**-0.5).astype(numpy_dtype(target.weight_dtype))
+            repeated[inputs] = np.resize(scaled, size + len(pool))
+        yield spec.name, repeated[inputs][rng.integers(len(pool)) :][:size].reshape(shape)
 
 
 def builtin(name, *arguments):
@@ -177,7 +183,10 @@ def main():
     run_.add_argument("--out", type=Path, help="a folder for whole_model.json")
     run_.add_argument("--seconds", type=float, default=0.2, help="least time for each figure")
     arguments = parser.parse_args()
-    return compile_libraries(arguments) if arguments.command == "compile" else run(arguments)
+    if arguments.command == "compile":
+        return compile_libraries(arguments)
+    with matching_threads():
+        return run(arguments)
 
 
 if __name__ == "__main__":

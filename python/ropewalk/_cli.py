@@ -81,7 +81,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (UserError, OSError, MemoryError) as error:
+    except (UserError, OSError, MemoryError, ValueError, RuntimeError) as error:
+        # The last two are how the library and TVM refuse a setting or report a full device.
+        if os.environ.get("TVM_BACKTRACE") == "1":
+            raise
         message = " ".join(str(error).split()) or "out of memory"
         print(f"ropewalk: error: {message}", file=sys.stderr)
         return 1

@@ -1,5 +1,9 @@
 """Open the device that was asked for, or say why that is impossible. There is no fallback."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import tvm
 
 from ropewalk import _library
@@ -25,3 +29,19 @@ def native_arch(name: str) -> str:
     if name == "cpu":
         return best_cpu_arch()
     return checked_arch(name, "sm_" + open_device(name).compute_version.replace(".", ""))
+
+
+@contextmanager
+def matching_threads() -> Iterator[None]:
+    """Give TVM's kernels as many threads as ours. TVM would take half the cores, quota or not."""
+    threads = _library.info()["cpu"]["threads"]
+    wanted = {"TVM_NUM_THREADS": str(threads)}
+    if threads != os.cpu_count():
+        wanted["TVM_BIND_THREADS"] = "0"  # It would pin them to the first cores, ours or not.
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -11,6 +11,11 @@ _CONTEXT_TOKENS = 8
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         tokenizers = import_extra("tokenizers")
+        if not tokenizers.__version__.startswith("0."):
+            raise UserError(
+                f"tokenizers {tokenizers.__version__} is not supported; "
+                "run: pip install 'ropewalk[models]'"
+            )
         content = read_bytes(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
