@@ -5,12 +5,13 @@
 #   make test-install   install from a wheel, the sdist and git, and run GPT-2 from each
 #   make sanitize       the C++ tests and a long run of malformed calls under ASan and UBSan
 #   make format
+#   make clean          forget the build and its options
 #
 # CUDA is built where nvcc is found. CMAKE_ARGS=-DROPEWALK_CUDA=OFF skips it.
 
 PYTHON ?= python3
-MODEL ?= openai-community/gpt2
-PROMPT ?= The rope maker walked backwards, and
+export MODEL := openai-community/gpt2
+export PROMPT := The rope maker walked backwards, and
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
 BIN := $(CURDIR)/.venv/bin
@@ -30,7 +31,7 @@ INSTALL = $(BIN)/python -m pip install --no-build-isolation --config-settings=bu
 .PHONY: run test lint format test-install sanitize clean
 
 run: $(BUILD)/for-run
-	$(BIN)/ropewalk generate "$(MODEL)" "$(PROMPT)"
+	$(BIN)/ropewalk generate "$$MODEL" "$$PROMPT"
 
 test: $(BUILD)/for-test lint
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
