@@ -7,7 +7,6 @@ python -m benchmarks.whole_model run FOLDER [--out FOLDER]                     #
 import argparse
 import json
 import math
-import statistics
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +18,7 @@ from tvm_ffi import Shape
 from ropewalk import _library
 from ropewalk._models.artifact import Manifest
 from ropewalk._models.config import parse_config
-from ropewalk._models.devices import matching_threads
+from ropewalk._models.devices import limited_threads
 from ropewalk._models.model import Model
 from ropewalk._models.parameters import numpy_dtype, parameter_specs
 from ropewalk._models.target import Target, best_cpu_arch, checked_arch, default_dtype
@@ -114,22 +113,30 @@ def step(model, cache, ids, tokens):
     return logits
 
 
-def measure(model, batch, past, new, seconds):
-    """The median time of a step of `new` tokens after `past`, in each sequence, and its logits."""
+def repeated_steps(model, batch, past, new):
+    """Yield the time and the logits of a step of `new` tokens after `past`, again and again."""
     tokens = np.random.default_rng(1).integers(model.manifest.vocab_size, size=(batch, past + new))
     cache, ids = model.create_raw_cache([past + new] * batch, CHUNK), list(range(batch))
     for index in ids:
         builtin("add_sequence", cache, index)
         for start in range(0, past, CHUNK):
             step(model, cache, [index], tokens[index : index + 1, start : min(start + CHUNK, past)])
-    times = []
-    while len(times) < 4 or sum(times[1:]) < seconds:
+    while True:
         start = time.perf_counter()
         logits = step(model, cache, ids, tokens[:, past:])
-        times.append(time.perf_counter() - start)
+        yield time.perf_counter() - start, logits
         for index in ids:
             builtin("popn", cache, index, new)
-    return statistics.median(times[1:]), logits
+
+
+def measure(models, row, seconds):
+    """Each model's median time and logits. They take turns, so that they share any disturbance."""
+    rounds = zip(*(repeated_steps(model, *row) for model in models), strict=True)
+    logits = [result for _, result in next(rounds)]
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < end:
+        times.append([elapsed for elapsed, _ in next(rounds)])
+    return np.median(times, axis=0).tolist(), logits
 
 
 def run(arguments):
@@ -152,9 +159,7 @@ def run(arguments):
         work = {f"prefill 1 x {length}": (1, 0, length) for length in prefills}
         work |= {f"decode {batch} x {length}": (batch, length - 1, 1) for batch, length in decodes}
         for label, row in work.items():
-            (stock, expected), (ours, logits) = (
-                measure(m, *row, arguments.seconds) for m in models
-            )
+            (stock, ours), (expected, logits) = measure(models, row, arguments.seconds)
             difference = float(np.linalg.norm(logits - expected) / np.linalg.norm(expected))
             agree = difference <= TOLERANCE[target.dtype]
             results["rows"].append(
@@ -181,11 +186,11 @@ def main():
     run_ = commands.add_parser("run", help="fill in seeded weights, compare and time")
     run_.add_argument("folder", type=Path)
     run_.add_argument("--out", type=Path, help="a folder for whole_model.json")
-    run_.add_argument("--seconds", type=float, default=0.2, help="least time for each figure")
+    run_.add_argument("--seconds", type=float, default=0.4, help="least time for each row")
     arguments = parser.parse_args()
     if arguments.command == "compile":
         return compile_libraries(arguments)
-    with matching_threads():
+    with limited_threads():
         return run(arguments)
 
 

@@ -32,12 +32,16 @@ def native_arch(name: str) -> str:
 
 
 @contextmanager
-def matching_threads() -> Iterator[None]:
-    """Give TVM's kernels as many threads as ours. TVM would take half the cores, quota or not."""
-    threads = _library.info()["cpu"]["threads"]
-    wanted = {"TVM_NUM_THREADS": str(threads)}
-    if threads != os.cpu_count():
-        wanted["TVM_BIND_THREADS"] = "0"  # It would pin them to the first cores, ours or not.
+def limited_threads() -> Iterator[None]:
+    """Keep TVM's threads within the processors that we may use.
+
+    TVM starts one for every second processor of the machine and pins them, whatever the quota or
+    affinity. More than that would be fragile: each of its kernels waits for all of its threads.
+    """
+    usable = _library.info()["cpu"]["threads"]
+    wanted = {}
+    if usable < (os.cpu_count() or 1) // 2:
+        wanted = {"TVM_NUM_THREADS": str(usable), "TVM_BIND_THREADS": "0"}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
