@@ -247,6 +247,7 @@ def test_failed_compile_keeps_the_earlier_model(checkpoint, compiled, run, monke
 
     (compiled / "notes.txt").write_text("the user's own")
     before = contents()
+    (compiled / ".ropewalk-partial-of-a-killed-run").mkdir()
     run("compile", checkpoint, "-o", compiled)
     assert contents() == before
     monkeypatch.setattr("ropewalk._models.checkpoint.to_stored", interrupt)

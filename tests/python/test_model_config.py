@@ -64,6 +64,7 @@ def test_old_and_new_keys_mean_the_same(base, old, new):
     [
         dict.fromkeys(["rope_scaling", "rope_theta", "head_dim", "num_key_value_heads", "novel"]),
         {"rope_scaling": {}},
+        {"layer_types": ["full_attention"] * 4, "remarks": "checked"},
         {"rope_scaling": {"type": "dynamic", "factor": 2.0}},  # It starts beyond the context.
         {"rope_interleaved": False, "attention_dropout": 0.1, "unsloth_version": "1", "top_k": 5},
         {"model_type": None, "architectures": ["LlamaForCausalLM"]},

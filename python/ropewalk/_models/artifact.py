@@ -27,7 +27,7 @@ TOKENIZER = "tokenizer.json"
 WEIGHT_INDEX = "tensor-cache.json"
 
 _SHARD_BYTES = 256 << 20  # TVM's own loader holds a whole shard in host memory.
-_STAGING_PREFIX = ".partial-"
+_STAGING_PREFIX = ".ropewalk-partial-"
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ def write_artifact(
                 stale.unlink(missing_ok=True)
             for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
                 path.replace(folder / path.name)
+        for leftover in folder.glob(f"{_STAGING_PREFIX}*"):  # Of a run that was killed.
+            shutil.rmtree(leftover, ignore_errors=True)
     except BaseException:
         if is_new:
             with suppress(OSError):

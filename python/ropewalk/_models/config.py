@@ -64,6 +64,9 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
     settings = Settings(values, source)
     family = _family(settings)
     config = _FAMILIES[family][1](settings)
+    kinds = values.get("layer_types")
+    if isinstance(kinds, list) and not config.window and all(k == "full_attention" for k in kinds):
+        settings.get("layer_types")
     settings.refuse_unread()
     if config.num_heads % config.num_kv_heads:
         raise settings.error(

@@ -18,6 +18,7 @@ _INERT = re.compile(
     | name_or_path | model_name | (torch_)?dtype | tokenizer_class | is_llama_config | auto_map
     | transformers\.js_config | task_specific_params | finetuning_task | model_max_length | n_ctx
     | max_sequence_length | attn_implementation | use_flash_attn | use_flash_attention_2
+    | authors? | comments? | description | license | notes? | remarks?
     # training, and the way in which transformers runs
     | initializer_range | gradient_checkpointing | pretraining_tp | use_cache | return_dict
     | output_.* | torchscript | use_bfloat16 | tf_legacy_loss | chunk_size_feed_forward
@@ -128,7 +129,9 @@ class Settings:
             and not (key in _ACCEPTED_WHEN_OFF and not self._values[key])
         ]
         if unknown:
-            raise self.error(f"not implemented: {', '.join(unknown)}")
+            raise self.error(
+                f"not implemented: {', '.join(unknown)} (delete a key only if it has no effect)"
+            )
 
     def _show(self, key: str) -> str:
         text = json.dumps(self._values[key])
