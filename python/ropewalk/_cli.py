@@ -11,6 +11,9 @@ from ropewalk._models.errors import UserError
 from ropewalk._models.target import DTYPES
 
 _MODEL_HELP = "a Hugging Face name or a folder"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# The last two are how the library and TVM refuse a setting or report a full device.
+_REFUSALS = (UserError, OSError, MemoryError, ValueError, RuntimeError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,13 +69,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _terminate(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)  # Unwinds, so that nothing half written stays behind.
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt  # Unwinds, so that nothing half written stays behind.
+
+    previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
     try:
         from ropewalk._models import commands  # Importing TVM is slow, and --help needs none of it.
 
@@ -81,16 +86,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (UserError, OSError, MemoryError, ValueError, RuntimeError) as error:
-        # The last two are how the library and TVM refuse a setting or report a full device.
-        if os.environ.get("TVM_BACKTRACE") == "1":
+    except (Exception, KeyboardInterrupt) as error:
+        # An interrupt that passes through TVM's C++ comes back as some other exception.
+        if received or isinstance(error, KeyboardInterrupt):
+            print("ropewalk: interrupted", file=sys.stderr)
+            return 128 + (received[0] if received else signal.SIGINT)
+        if not isinstance(error, _REFUSALS) or os.environ.get("TVM_BACKTRACE") == "1":
             raise
-        message = " ".join(str(error).split()) or "out of memory"
+        message = " ".join(str(error).split()) or type(error).__name__
         print(f"ropewalk: error: {message}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("ropewalk: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return 0

@@ -255,6 +255,17 @@ def test_failed_compile_keeps_the_earlier_model(checkpoint, compiled, run, monke
     assert contents() == before
 
 
+def test_interrupt_inside_the_compiler(checkpoint, tmp_path, capfd, monkeypatch):
+    def interrupt(*arguments):
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setenv("ROPEWALK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("ropewalk._models.compiler.build._RowsInParallel.apply", interrupt)
+    assert main(["compile", str(checkpoint), "-o", str(tmp_path / "new")]) == 130
+    assert capfd.readouterr().err.endswith("ropewalk: interrupted\n")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+
+
 def test_compile_cache_survives_a_kill_and_damage(checkpoint, tmp_path, run, monkeypatch):
     cache = tmp_path / "cache"
     monkeypatch.setenv("ROPEWALK_CACHE_DIR", str(cache))
