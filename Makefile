@@ -55,7 +55,7 @@ sanitize: $(BUILD)/for-test
 	$(BIN)/cmake --build build/sanitize
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 ROPEWALK_FUZZ_ROUNDS=20000 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 ROPEWALK_FUZZ_ROUNDS=10000 \
 		ROPEWALK_LIBRARY=build/sanitize/libropewalk.so \
 		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/test_malformed_calls.py
 

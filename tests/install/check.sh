@@ -26,7 +26,7 @@ check() {
   env/bin/pip install --quiet "ropewalk[models] @ $source"
 
   env/bin/python -c "import tvm; tvm.get_global_func('ropewalk.decode')"
-  XDG_CACHE_HOME=$work/env/cache HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface} \
+  ROPEWALK_CACHE_DIR=$work/env/cache \
     env/bin/ropewalk generate openai-community/gpt2 "$prompt" --device cpu --max-new-tokens 6 --json |
     env/bin/python -c "
 import json, sys
@@ -55,5 +55,5 @@ for interpreter in ${WHEEL_PYTHONS:-$python}; do
   check "$interpreter" "file://$(echo "$work"/dist/ropewalk-*-py3-none-*.whl)"
 done
 check "$python" "file://$(echo "$work"/dist/ropewalk-*.tar.gz)"
-check "$python" "git+file://$checkout"
+check "$python" "git+file://localhost$checkout"  # older pips want a host in a named URL
 echo "All installs work."
