@@ -12,6 +12,7 @@ struct Entry {
   int32_t index = 0;
   Span queries;
   KeyList keys;
+  bool operator==(const Entry&) const = default;
 };
 
 ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int entry) {
@@ -41,6 +42,8 @@ ROPEWALK_INLINE int64_t FirstKeyPosition(const AttentionParams& p, const Entry& 
 struct KeyRange {
   int32_t begin = 0;
   int32_t end = 0;  // never below `begin`
+
+  ROPEWALK_INLINE bool Holds(int32_t key) const { return begin <= key && key < end; }
 };
 
 // The keys that causality and the window leave to a row.
@@ -75,7 +78,7 @@ ROPEWALK_INLINE Span TreeOf(const AttentionParams& p, const Entry& entry) {
 ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Entry& entry, Span tree, int row,
                           KeyRange range, int key) {
   const int node = key - (entry.keys.size - tree.size);
-  if (node < 0) return range.begin <= key && key < range.end;
+  if (node < 0) return range.Holds(key);
   if (node >= tree.size) return false;
   const int first_row_node = tree.size - entry.queries.size;
   const int32_t enter = p.mask.tree_enter.Low(tree.begin + first_row_node + row);

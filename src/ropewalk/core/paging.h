@@ -12,6 +12,7 @@ namespace ropewalk {
 struct Span {
   int32_t begin = 0;
   int32_t size = 0;
+  bool operator==(const Span&) const = default;
 };
 
 // Entry `entry` of an indptr array over `total` items.
@@ -40,6 +41,7 @@ struct KeyList {
   int32_t size = 0;
   int32_t sink_tokens = 0;
   int32_t gap = 0;  // slots skipped after the sink tokens
+  bool operator==(const KeyList&) const = default;
 
   // Where key `key` lies in the entry's page list, counted in slots.
   ROPEWALK_INLINE int32_t ListSlot(int32_t key) const {
@@ -75,10 +77,14 @@ ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int
   return {keys.begin + static_cast<int32_t>(slot / size), static_cast<int32_t>(slot % size)};
 }
 
+ROPEWALK_INLINE int32_t PageAt(const PageTable& table, int32_t listed) {
+  return Clamp(table.page_ids.Low(listed), 0, table.num_pages - 1);
+}
+
 // Needs 0 <= key < keys.size.
 ROPEWALK_INLINE Slot Locate(const PageTable& table, const KeyList& keys, int32_t key) {
   Slot slot = ListedSlot(table, keys, key);
-  if (table.paged) slot.page = Clamp(table.page_ids.Low(slot.page), 0, table.num_pages - 1);
+  if (table.paged) slot.page = PageAt(table, slot.page);
   return slot;
 }
 

@@ -2,14 +2,14 @@
 set(ROPEWALK_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Architectures of the portable kernels")
 
 # One small file for each launcher, dtype and head size keeps the build parallel.
-function(add_instances target namespace header launcher)
+function(add_instances target namespace header)
   foreach(dtype Float16 BFloat16)
     foreach(dim ${ARGN})
-      set(file ${CMAKE_CURRENT_BINARY_DIR}/${namespace}_${header}_${dtype}_${dim}.cu)
+      set(file ${CMAKE_CURRENT_BINARY_DIR}/${namespace}_${dtype}_${dim}.cu)
       file(CONFIGURE OUTPUT ${file} CONTENT [[
 #include "ropewalk/cuda/@namespace@/@header@.cuh"
 namespace ropewalk::cuda::@namespace@ {
-template void @launcher@<DType::k@dtype@, @dim@>(const AttentionJob&, Stream);
+template void Launch<DType::k@dtype@, @dim@>(const AttentionJob&, Stream);
 }
 ]] @ONLY)
       target_sources(${target} PRIVATE ${file})
@@ -17,16 +17,16 @@ template void @launcher@<DType::k@dtype@, @dim@>(const AttentionJob&, Stream);
   endforeach()
 endfunction()
 
-add_library(ropewalk_cuda_sm90 OBJECT sm90/tensor_maps.cc)
+add_library(ropewalk_cuda_sm90 OBJECT)
 set_target_properties(ropewalk_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-add_instances(ropewalk_cuda_sm90 sm90 prefill LaunchPrefill 64 128 192 256)
+add_instances(ropewalk_cuda_sm90 sm90 kernel 64 128 192 256 576)
 
 add_library(ropewalk_cuda STATIC
-  attention.cc streams.cc common/launch.cc common/scratch.cc
+  attention.cc streams.cc common/launch.cc common/scratch.cc common/tensor_maps.cc
   float32_attention.cu merge.cu rope.cu slots.cu $<TARGET_OBJECTS:ropewalk_cuda_sm90>)
 set_target_properties(ropewalk_cuda PROPERTIES CUDA_ARCHITECTURES "${ROPEWALK_CUDA_ARCHITECTURES}")
-add_instances(ropewalk_cuda sm80 split LaunchSplit 64 128 256 576)
-add_instances(ropewalk_cuda sm80 prefill LaunchPrefill 64 128 256)
+add_instances(ropewalk_cuda split kernel 64 128 256 576)
+add_instances(ropewalk_cuda sm80 prefill 64 128 256)
 
 string(REGEX REPLACE "([0-9]+)(-real|-virtual)?" "sm_\\1" built_for "${ROPEWALK_CUDA_ARCHITECTURES};90a")
 string(REPLACE ";" ", " built_for "${built_for}")

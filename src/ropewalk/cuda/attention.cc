@@ -1,9 +1,4 @@
 // Picks the kernels for an attention call.
-#include <cstdlib>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-
 #include "ropewalk/cuda/attention_kernels.h"
 #include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/scratch.h"
@@ -11,42 +6,42 @@
 namespace ropewalk::cuda {
 namespace {
 
-bool UsesHopperKernels(int device) {
-  static const std::string path = std::getenv("ROPEWALK_CUDA_PATH") ? std::getenv("ROPEWALK_CUDA_PATH") : "";
-  if (!path.empty() && path != "sm80" && path != "sm90") {
-    throw std::invalid_argument("ROPEWALK_CUDA_PATH is \"" + path + "\"; expected sm80 or sm90");
-  }
-  return path != "sm80" && CardOf(device).major == 9;
-}
+// Entries of up to this many packed rows are bound by memory, and have their keys split across the
+// card.
+constexpr int kMaxSplitRows = 32;
 
+// The host sees no lengths, so it launches both kernels, the likelier first.
 template <DType kType, int kDim>
-void RunPrefill(const AttentionJob& job, Stream stream) {
+void RunBoth(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  if constexpr (kDim <= kMaxHeadDim) {
-    if (!UsesHopperKernels(stream.device) || p.kv_dtype != p.dtype || p.rotation.dim > 0) {
-      return sm80::LaunchPrefill<kType, kDim>(job, stream);
-    }
-    if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128) return sm90::LaunchPrefill<kType, 192>(job, stream);
-    sm90::LaunchPrefill<kType, kDim>(job, stream);
+  if (TakesSplitKernel(job, CeilDiv(p.num_tokens, p.num_entries))) {
+    split::Launch<kType, kDim>(job, stream);
+    job.role = p.num_tokens <= p.num_entries ? Role::kIdleFollower : Role::kFollower;
+    sm80::Launch<kType, kDim>(job, stream);
+  } else {
+    sm80::Launch<kType, kDim>(job, stream);
+    job.role = p.num_entries == 1 ? Role::kIdleFollower : Role::kFollower;
+    split::Launch<kType, kDim>(job, stream);
   }
 }
 
-// The host sees no lengths, so it launches each kernel that could have work, the likelier first.
 template <DType kType, int kDim>
 void RunPadded(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  if (!p.q_indptr || TakesSplitKernel(job, p.num_tokens)) return sm80::LaunchSplit<kType, kDim>(job, stream);
-  if (TakesSplitKernel(job, CeilDiv(p.num_tokens, p.num_entries))) {
-    sm80::LaunchSplit<kType, kDim>(job, stream);
-    if (Tune("NOFOLLOW", 0)) return;
-    job.role = p.num_tokens <= p.num_entries ? Role::kIdleFollower : Role::kFollower;
-    RunPrefill<kType, kDim>(job, stream);
-  } else {
-    RunPrefill<kType, kDim>(job, stream);
-    job.role = p.num_entries == 1 ? Role::kIdleFollower : Role::kFollower;
-    if (Tune("NOFOLLOW", 0)) return;
-    sm80::LaunchSplit<kType, kDim>(job, stream);
+  // Inline RoPE and FP8 must pass through registers, which Hopper's products do not read keys from.
+  const bool hopper = UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;
+  job.max_split_tokens = kMaxSplitRows / job.group.value;
+  if (kDim <= kMaxHeadDim) {
+    job.max_split_tokens = Max(job.max_split_tokens, 1);
+  } else if (!hopper) {
+    job.max_split_tokens = kMaxCount;
   }
+  if (TakesSplitKernel(job, p.q_indptr ? p.num_tokens : 1) || Tune("ALONE", 0))
+    return split::Launch<kType, kDim>(job, stream);
+  if (hopper && kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128)
+    return sm90::Launch<kType, 192>(job, stream);
+  if (hopper) return sm90::Launch<kType, kDim>(job, stream);
+  if constexpr (kDim <= kMaxHeadDim) RunBoth<kType, kDim>(job, stream);
 }
 
 template <DType kType>
@@ -65,7 +60,8 @@ void Run(const AttentionParams& params, Stream stream) {
   DeviceScope scope(stream.device);
   AttentionJob job{params, ScoreRule::Of(params), Divisor::Of(params.GroupSize())};
   Rotation& rotation = job.params.rotation;
-  if (rotation.dim > 0) rotation.turns = DeviceTurns(rotation.turns, rotation.dim / 2, stream.device);
+  if (rotation.dim > 0)
+    rotation.turns = DeviceTurns(rotation.turns, rotation.dim / 2, stream.device);
   if (params.dtype == DType::kFloat32) return LaunchFloat32(job, stream);
   if (params.dtype == DType::kFloat16) return RunTyped<DType::kFloat16>(job, stream);
   RunTyped<DType::kBFloat16>(job, stream);

@@ -9,21 +9,22 @@ namespace ropewalk::cuda {
 
 void LaunchFloat32(const AttentionJob& job, Stream stream);
 
+// Entries with few rows, on any card.
+namespace split {
+template <DType kType, int kDim>
+void Launch(const AttentionJob& job, Stream stream);
+}
+
+// The other entries, on any card.
 namespace sm80 {
-
 template <DType kType, int kDim>
-void LaunchSplit(const AttentionJob& job, Stream stream);
+void Launch(const AttentionJob& job, Stream stream);
+}
 
-template <DType kType, int kDim>
-void LaunchPrefill(const AttentionJob& job, Stream stream);
-
-}  // namespace sm80
-
+// Both, on Hopper.
 namespace sm90 {
-
 template <DType kType, int kDim>
-void LaunchPrefill(const AttentionJob& job, Stream stream);
-
-}  // namespace sm90
+void Launch(const AttentionJob& job, Stream stream);
+}
 
 }  // namespace ropewalk::cuda

@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kWarps = 4;
 
-__device__ float2 TurnedPair(const float* head, const Rotation& rotation, int pair, int64_t position) {
+__device__ float2 TurnedPair(const float* head, const Rotation& rotation, int pair,
+                             int64_t position) {
   const BlockFeatures at = FeaturesOfBlock<1>(rotation, pair);
   float2 xy{head[at.first], head[at.second]};
   Turn::At(PhaseStep(rotation.turns[pair]), position, rotation.magnitude).Apply(xy.x, xy.y);
@@ -20,10 +21,12 @@ __device__ float2 TurnedPair(const float* head, const Rotation& rotation, int pa
 }
 
 // `query` holds its rotary part as neighbouring pairs.
-__device__ float Dot(const AttentionParams& p, const float* query, const float* key, int64_t position) {
+__device__ float Dot(const AttentionParams& p, const float* query, const float* key,
+                     int64_t position) {
   float even = 0.0f, odd = 0.0f;
   for (int i = 0; i < p.qk_dim; i += 2) {
-    const float2 xy = i < p.rotation.dim ? TurnedPair(key, p.rotation, i / 2, position) : *reinterpret_cast<const float2*>(key + i);
+    const float2 xy = i < p.rotation.dim ? TurnedPair(key, p.rotation, i / 2, position)
+                                         : *reinterpret_cast<const float2*>(key + i);
     even = fmaf(query[i], xy.x, even);
     odd = fmaf(query[i + 1], xy.y, odd);
   }
@@ -31,7 +34,8 @@ __device__ float Dot(const AttentionParams& p, const float* query, const float* 
 }
 
 template <int kValueDim>
-__global__ void __launch_bounds__(32 * kWarps) Float32Kernel(const __grid_constant__ AttentionJob job) {
+__global__ void __launch_bounds__(32 * kWarps)
+    Float32Kernel(const __grid_constant__ AttentionJob job) {
   constexpr int kPerLane = kValueDim / 32;
   __shared__ float2 queries[kWarps][kMaxLatentKeyDim / 2];
   const AttentionParams& p = job.params;
@@ -47,8 +51,9 @@ __global__ void __launch_bounds__(32 * kWarps) Float32Kernel(const __grid_consta
 
   const float* q = static_cast<const float*>(p.q.data) + p.q.Offset(token, head);
   for (int pair = lane; pair < p.qk_dim / 2; pair += 32) {
-    queries[warp][pair] = 2 * pair < p.rotation.dim ? TurnedPair(q, p.rotation, pair, QueryPosition(p, entry, row))
-                                                    : float2{q[2 * pair], q[2 * pair + 1]};
+    queries[warp][pair] = 2 * pair < p.rotation.dim
+                              ? TurnedPair(q, p.rotation, pair, QueryPosition(p, entry, row))
+                              : float2{q[2 * pair], q[2 * pair + 1]};
   }
   __syncwarp();
 
@@ -64,13 +69,17 @@ __global__ void __launch_bounds__(32 * kWarps) Float32Kernel(const __grid_consta
     const float* value = nullptr;
     if (key < keys.end && Sees(p, entry, tree, row, range, key)) {
       const Slot slot = Locate(p.table, entry.keys, key);
-      float dot[] = {Dot(p, &queries[warp][0].x, static_cast<const float*>(p.k.data) + p.k.Offset(slot.page, kv_head, slot.index), first_position + key)};
+      float dot[] = {
+          Dot(p, &queries[warp][0].x,
+              static_cast<const float*>(p.k.data) + p.k.Offset(slot.page, kv_head, slot.index),
+              first_position + key)};
       ShapeScores(job.scores, dot);
       score = dot[0];
       value = static_cast<const float*>(p.v.data) + p.v.Offset(slot.page, kv_head, slot.index);
     }
     float top = score;
-    for (int step = 16; step > 0; step /= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
+    for (int step = 16; step > 0; step /= 2)
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
     const float factor = softmax.Raise(top, job.scores.unit);
     const float weight = Weight(score, softmax.reference, job.scores.unit);
 
@@ -81,14 +90,15 @@ __global__ void __launch_bounds__(32 * kWarps) Float32Kernel(const __grid_consta
       const float* v = FromLane(value, other);
       sum += w;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) part[i] = fmaf(w, v && 32 * i + lane < p.v_dim ? v[32 * i + lane] : 0.0f, part[i]);
+      for (int i = 0; i < kPerLane; ++i)
+        part[i] = fmaf(w, v && 32 * i + lane < p.v_dim ? v[32 * i + lane] : 0.0f, part[i]);
     }
     softmax.sum += sum;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) out[i] = fmaf(out[i], factor, part[i]);
   }
 
-  const RowResult result = FinishRow(job, softmax, head);
+  const RowResult result = FinishRow(job, softmax, [head] { return head; });
   float* target = static_cast<float*>(p.out.data) + p.out.Offset(token, head);
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
@@ -101,7 +111,8 @@ __global__ void __launch_bounds__(32 * kWarps) Float32Kernel(const __grid_consta
 
 void LaunchFloat32(const AttentionJob& job, Stream stream) {
   const AttentionParams& p = job.params;
-  Kernel(p.v_dim <= 128 ? Float32Kernel<128> : Float32Kernel<kMaxLatentValueDim>, stream, 32 * kWarps)
+  Kernel(p.v_dim <= 128 ? Float32Kernel<128> : Float32Kernel<kMaxLatentValueDim>, stream,
+         32 * kWarps)
       .Launch(CeilDiv(p.num_tokens * p.num_qo_heads, kWarps), &job);
 }
 

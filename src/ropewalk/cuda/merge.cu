@@ -20,8 +20,10 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   if (token >= p.num_tokens) return;
   const float a_lse = p.a_lse.data[p.a_lse.Offset(token, head)];
   const float b_lse = p.b_lse.data[p.b_lse.Offset(token, head)];
-  const auto* a = reinterpret_cast<const Features*>(static_cast<const T*>(p.a.data) + p.a.Offset(token, head));
-  const auto* b = reinterpret_cast<const Features*>(static_cast<const T*>(p.b.data) + p.b.Offset(token, head));
+  const auto* a =
+      reinterpret_cast<const Features*>(static_cast<const T*>(p.a.data) + p.a.Offset(token, head));
+  const auto* b =
+      reinterpret_cast<const Features*>(static_cast<const T*>(p.b.data) + p.b.Offset(token, head));
   auto* out = reinterpret_cast<Features*>(static_cast<T*>(p.out.data) + p.out.Offset(token, head));
 
   Softmax joined{a_lse, 1.0f};
@@ -40,12 +42,14 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   }
   // The LSE may be updated in place, so all of the row's lanes must have read it.
   __syncwarp(0xffffu << (Lane() & kLanesPerRow));
-  if (p.out_lse && threadIdx.x % kLanesPerRow == 0) p.out_lse.data[p.out_lse.Offset(token, head)] = joined.Lse(1.0f);
+  if (p.out_lse && threadIdx.x % kLanesPerRow == 0)
+    p.out_lse.data[p.out_lse.Offset(token, head)] = joined.Lse(1.0f);
 }
 
 template <class T>
 bool HasWideRows(const Rows<T>& rows) {
-  return reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 && (rows.token_stride | rows.head_stride) % 8 == 0;
+  return reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
+         (rows.token_stride | rows.head_stride) % 8 == 0;
 }
 
 }  // namespace
@@ -53,9 +57,11 @@ bool HasWideRows(const Rows<T>& rows) {
 void Run(const MergeParams& p, Stream stream) {
   if (p.num_tokens == 0 || p.num_heads == 0) return;
   DeviceScope scope(stream.device);
-  const bool wide = p.head_dim % 8 == 0 && HasWideRows(p.a) && HasWideRows(p.b) && HasWideRows(p.out);
+  const bool wide =
+      p.head_dim % 8 == 0 && HasWideRows(p.a) && HasWideRows(p.b) && HasWideRows(p.out);
   VisitElement(p.dtype, [&]<class T>(T) {
-    Kernel(wide ? MergeKernel<T, 8> : MergeKernel<T, 1>, stream, kThreads).Launch(CeilDiv(p.num_tokens * p.num_heads, kRowsPerBlock), &p);
+    Kernel(wide ? MergeKernel<T, 8> : MergeKernel<T, 1>, stream, kThreads)
+        .Launch(CeilDiv(p.num_tokens * p.num_heads, kRowsPerBlock), &p);
   });
 }
 

@@ -48,16 +48,20 @@ __device__ __forceinline__ V Load(const T* source) {
 }
 
 template <class Stored, int kWidth>
-__device__ __forceinline__ void ReadTurns(const RopeParams& p, int64_t position, int pair, Turn (&turns)[kWidth]) {
-  const Stored* row = static_cast<const Stored*>(p.angles.data) + position * p.angles.row_stride + pair;
+__device__ __forceinline__ void ReadTurns(const RopeParams& p, int64_t position, int pair,
+                                          Turn (&turns)[kWidth]) {
+  const Stored* row =
+      static_cast<const Stored*>(p.angles.data) + position * p.angles.row_stride + pair;
   const auto cos = Load<true, Vector<Stored, kWidth>>(row);
   const auto sin = Load<true, Vector<Stored, kWidth>>(row + p.rotation.dim / 2);
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) turns[i] = {static_cast<float>(cos[i]), static_cast<float>(sin[i])};
+  for (int i = 0; i < kWidth; ++i)
+    turns[i] = {static_cast<float>(cos[i]), static_cast<float>(sin[i])};
 }
 
 template <class T, int kWidth>
-__device__ __forceinline__ void FindTurns(const RopeParams& p, int64_t position, int pair, Turn (&turns)[kWidth]) {
+__device__ __forceinline__ void FindTurns(const RopeParams& p, int64_t position, int pair,
+                                          Turn (&turns)[kWidth]) {
   if (!p.angles.data) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -71,7 +75,9 @@ __device__ __forceinline__ void FindTurns(const RopeParams& p, int64_t position,
 }
 
 template <class T, int kWidth>
-__device__ __forceinline__ void StoreInCache(void* pages, int64_t offset, const Vector<T, kWidth>& values, DType dtype, float scale) {
+__device__ __forceinline__ void StoreInCache(void* pages, int64_t offset,
+                                             const Vector<T, kWidth>& values, DType dtype,
+                                             float scale) {
   if (dtype != DType::kFloat8E4M3) {
     *reinterpret_cast<Vector<T, kWidth>*>(static_cast<T*>(pages) + offset) = values;
     return;
@@ -79,7 +85,8 @@ __device__ __forceinline__ void StoreInCache(void* pages, int64_t offset, const 
   Vector<uint8_t, kWidth> bytes;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    bytes[i] = __nv_cvt_float_to_fp8(static_cast<float>(values[i]) / scale, __NV_SATFINITE, __NV_E4M3);
+    bytes[i] =
+        __nv_cvt_float_to_fp8(static_cast<float>(values[i]) / scale, __NV_SATFINITE, __NV_E4M3);
   }
   *reinterpret_cast<Vector<uint8_t, kWidth>*>(static_cast<uint8_t*>(pages) + offset) = bytes;
 }
@@ -99,7 +106,9 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
 
   const auto offset_of = [&](int head, const auto& q, const auto& k, const auto& v) {
     const auto& rows = head < job.q_end ? q : head < job.k_end ? k : v;
-    return std::pair(rows.data, rows.Offset(token, head - (head < job.q_end ? 0 : head < job.k_end ? job.q_end : job.k_end)));
+    return std::pair(rows.data, rows.Offset(token, head - (head < job.q_end   ? 0
+                                                           : head < job.k_end ? job.q_end
+                                                                              : job.k_end)));
   };
   const auto source_of = [&](int head) {
     const auto [data, offset] = offset_of(head, p.q, p.k, p.v);
@@ -139,10 +148,12 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
     }
     const Pages<void>& pages = is_value ? p.cache.v : p.cache.k;
     if (place.stored && head >= job.q_end && pages) {
-      const int64_t row = pages.Offset(place.slot.page, head - (is_value ? job.k_end : job.q_end), place.slot.index);
+      const int64_t row = pages.Offset(place.slot.page, head - (is_value ? job.k_end : job.q_end),
+                                       place.slot.index);
       const float scale = is_value ? p.cache.v_scale : p.cache.k_scale;
       StoreInCache(pages.data, row + at.first, values.first, p.cache.dtype, scale);
-      if (has_second) StoreInCache(pages.data, row + at.second, values.second, p.cache.dtype, scale);
+      if (has_second)
+        StoreInCache(pages.data, row + at.second, values.second, p.cache.dtype, scale);
     }
   }
 }
@@ -153,7 +164,8 @@ struct LengthJob {
 };
 
 // Picks frequencies by the highest position, which only the device knows.
-__global__ void __launch_bounds__(kThreads) TurnsByLengthKernel(const __grid_constant__ LengthJob job) {
+__global__ void __launch_bounds__(kThreads)
+    TurnsByLengthKernel(const __grid_constant__ LengthJob job) {
   const RopeParams& p = job.params;
   __shared__ long long shared_highest;
   if (threadIdx.x == 0) shared_highest = 0;
@@ -178,8 +190,10 @@ bool AllowsWideVectors(const RopeParams& p) {
     if (data) size_bits |= strides;
   };
   for (const auto& rows : {p.q, p.k, p.v}) add(rows.data, rows.token_stride | rows.head_stride);
-  for (const auto& rows : {p.q_out, p.k_out, p.v_out}) add(rows.data, rows.token_stride | rows.head_stride);
-  for (const auto& pages : {p.cache.k, p.cache.v}) add(pages.data, pages.page_stride | pages.head_stride | pages.slot_stride);
+  for (const auto& rows : {p.q_out, p.k_out, p.v_out})
+    add(rows.data, rows.token_stride | rows.head_stride);
+  for (const auto& pages : {p.cache.k, p.cache.v})
+    add(pages.data, pages.page_stride | pages.head_stride | pages.slot_stride);
   add(p.angles.data, p.angles.row_stride);
   return address_bits % 16 == 0 && size_bits % kWideVector == 0;
 }
@@ -211,12 +225,15 @@ void Run(const RopeParams& params, Stream stream) {
   const bool wide = AllowsWideVectors(p);
   void (*entry)(RopeJob) = nullptr;
   VisitElement(p.dtype, [&]<class T>(T) {
-    entry = !wide ? RopeKernel<T, 1, false> : p.in_place ? RopeKernel<T, kWideVector, false> : RopeKernel<T, kWideVector, true>;
+    entry = !wide        ? RopeKernel<T, 1, false>
+            : p.in_place ? RopeKernel<T, kWideVector, false>
+                         : RopeKernel<T, kWideVector, true>;
   });
   const Kernel kernel(entry, stream, kThreads);
   const int blocks_per_head = CeilDiv(p.head_dim, wide ? 2 * kWideVector : 2);
   // Once the card is full, a thread saves work by using its angles for several heads.
-  const int64_t waves = int64_t{p.num_tokens} * job.v_end * blocks_per_head / (kernel.ResidentBlocks() * kThreads);
+  const int64_t waves =
+      int64_t{p.num_tokens} * job.v_end * blocks_per_head / (kernel.ResidentBlocks() * kThreads);
   job.heads_per_thread = static_cast<int>(Clamp<int64_t>(waves, 1, 4));
   job.blocks_per_head = Divisor::Of(blocks_per_head);
   job.threads_per_token = Divisor::Of(blocks_per_head * CeilDiv(job.v_end, job.heads_per_thread));

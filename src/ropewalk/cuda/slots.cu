@@ -9,7 +9,8 @@ namespace {
 constexpr int kThreads = 256;
 
 // A thread always takes the same bytes of a row, so its copies need no barrier between them.
-__device__ void CopyRow(const SlotPool& pool, int64_t source_offset, void* target, int64_t target_offset) {
+__device__ void CopyRow(const SlotPool& pool, int64_t source_offset, void* target,
+                        int64_t target_offset) {
   const int size = ByteSize(pool.dtype);
   const char* from = static_cast<const char*>(pool.pages.data) + source_offset * size;
   char* to = static_cast<char*>(target) + target_offset * size;
@@ -41,14 +42,16 @@ __global__ void CopyPageKernel(const __grid_constant__ CopyPageParams p) {
 __global__ void MoveSlotsKernel(const __grid_constant__ MoveSlotsParams p) {
   ForEachRow(p.pool, p.indptr.size - 1, [&](int sequence, int head) {
     const Span moves = SpanOf(p.indptr, sequence, Min(p.sources.size, p.targets.size));
-    for (int i = moves.begin; i < moves.begin + moves.size; ++i) CopySlot(p.pool, p.sources[i], p.targets[i], head);
+    for (int i = moves.begin; i < moves.begin + moves.size; ++i)
+      CopySlot(p.pool, p.sources[i], p.targets[i], head);
   });
 }
 
 __global__ void GatherSlotsKernel(const __grid_constant__ GatherSlotsParams p) {
   ForEachRow(p.pool, p.slots.size, [&](int token, int head) {
     const int64_t slot = p.slots[token];
-    if (p.pool.Holds(slot)) CopyRow(p.pool, p.pool.Offset(slot, head), p.out.data, p.out.Offset(token, head));
+    if (p.pool.Holds(slot))
+      CopyRow(p.pool, p.pool.Offset(slot, head), p.out.data, p.out.Offset(token, head));
   });
 }
 
@@ -63,10 +66,16 @@ void LaunchOverRows(void (*entry)(Params), const Params& p, int64_t items, Strea
 
 }  // namespace
 
-void Run(const CopyPageParams& p, Stream stream) { LaunchOverRows(CopyPageKernel, p, p.count, stream); }
+void Run(const CopyPageParams& p, Stream stream) {
+  LaunchOverRows(CopyPageKernel, p, p.count, stream);
+}
 
-void Run(const MoveSlotsParams& p, Stream stream) { LaunchOverRows(MoveSlotsKernel, p, p.indptr.size - 1, stream); }
+void Run(const MoveSlotsParams& p, Stream stream) {
+  LaunchOverRows(MoveSlotsKernel, p, p.indptr.size - 1, stream);
+}
 
-void Run(const GatherSlotsParams& p, Stream stream) { LaunchOverRows(GatherSlotsKernel, p, p.slots.size, stream); }
+void Run(const GatherSlotsParams& p, Stream stream) {
+  LaunchOverRows(GatherSlotsKernel, p, p.slots.size, stream);
+}
 
 }  // namespace ropewalk::cuda

@@ -24,7 +24,8 @@ bool IsCapturing(Stream stream) {
 
 void CopyToHost(void* target, const void* source, size_t bytes, Stream stream) {
   DeviceScope scope(stream.device);
-  Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, Handle(stream)), "copy to the host");
+  Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, Handle(stream)),
+        "copy to the host");
   Check(cudaStreamSynchronize(Handle(stream)), "copy to the host");
 }
 
@@ -42,7 +43,8 @@ Inventory TakeInventory() {
   for (int device = 0; device < count; ++device) {
     cudaDeviceProp card;
     Check(cudaGetDeviceProperties(&card, device), "read the device's properties");
-    inventory.devices.push_back(std::string(card.name) + " (sm_" + std::to_string(card.major) + std::to_string(card.minor) + ")");
+    inventory.devices.push_back(std::string(card.name) + " (sm_" + std::to_string(card.major) +
+                                std::to_string(card.minor) + ")");
   }
   return inventory;
 }

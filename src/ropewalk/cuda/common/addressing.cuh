@@ -11,8 +11,10 @@ struct PackedRow {
   int head;
 };
 
-__device__ __forceinline__ PackedRow Unpack(const AttentionJob& job, const Entry& entry, int kv_head, int row) {
-  return {entry.queries.begin + job.group.Quotient(row), kv_head * job.group.value + job.group.Remainder(row)};
+__device__ __forceinline__ PackedRow Unpack(const AttentionJob& job, const Entry& entry,
+                                            int kv_head, int row) {
+  return {entry.queries.begin + job.group.Quotient(row),
+          kv_head * job.group.value + job.group.Remainder(row)};
 }
 
 __device__ __forceinline__ int PackedRows(const AttentionJob& job, const Entry& entry) {
@@ -20,20 +22,33 @@ __device__ __forceinline__ int PackedRows(const AttentionJob& job, const Entry& 
 }
 
 // Null past the entry's rows.
-__device__ __forceinline__ const char* QuerySource(const AttentionJob& job, const Entry& entry, int kv_head, int row) {
+__device__ __forceinline__ const char* QuerySource(const AttentionJob& job, const Entry& entry,
+                                                   int kv_head, int row) {
   if (row >= PackedRows(job, entry)) return nullptr;
   const PackedRow at = Unpack(job, entry, kv_head, row);
   return static_cast<const char*>(job.params.q.data) + 2 * job.params.q.Offset(at.token, at.head);
 }
 
-__device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages, Slot slot, int kv_head, int element_bytes) {
-  return static_cast<const char*>(pages.data) + element_bytes * pages.Offset(slot.page, kv_head, slot.index);
+__device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages, Slot slot,
+                                                  int kv_head, int element_bytes) {
+  return static_cast<const char*>(pages.data) +
+         element_bytes * pages.Offset(slot.page, kv_head, slot.index);
+}
+
+__device__ __forceinline__ Entry FromLane(const Entry& entry, int lane) {
+  const auto get = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
+  return {get(entry.index),
+          {get(entry.queries.begin), get(entry.queries.size)},
+          {get(entry.keys.begin), get(entry.keys.size), get(entry.keys.sink_tokens),
+           get(entry.keys.gap)}};
 }
 
 // The keys that need no mask for any lane's row.
-__device__ __forceinline__ KeyRange SeenByAllLanes(const AttentionParams& p, const Entry& entry, KeyRange own) {
+__device__ __forceinline__ KeyRange SeenByAllLanes(const AttentionParams& p, const Entry& entry,
+                                                   KeyRange own) {
   const int before_tree = entry.keys.size - TreeOf(p, entry).size;
-  return {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, min(own.end, before_tree))};
+  return {__reduce_max_sync(kAllLanes, own.begin),
+          __reduce_min_sync(kAllLanes, min(own.end, before_tree))};
 }
 
 }  // namespace ropewalk::cuda

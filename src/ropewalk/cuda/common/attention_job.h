@@ -38,15 +38,13 @@ struct AttentionJob {
   AttentionParams params;  // `rotation.turns` is in device memory
   ScoreRule scores;
   Divisor group;
+  int32_t max_split_tokens = 0;
   Role role = Role::kLeader;
 };
 
-// Entries of up to this many packed rows are bound by memory, and have their keys split across
-// the card. The choice looks at the entry alone, so its bits do not depend on the batch.
-inline constexpr int kMaxSplitRows = 32;
-
+// The choice looks at the entry alone, so its bits do not depend on the batch.
 ROPEWALK_INLINE bool TakesSplitKernel(const AttentionJob& job, int tokens) {
-  return tokens == 1 || tokens * job.group.value <= kMaxSplitRows || job.params.qk_dim > kMaxHeadDim;
+  return tokens <= job.max_split_tokens;
 }
 
 }  // namespace ropewalk::cuda

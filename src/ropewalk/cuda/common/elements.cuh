@@ -15,11 +15,19 @@ inline constexpr unsigned kAllLanes = ~0u;
 
 __device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 
+// Stops the compiler from hoisting what is derived from a value out of the loops around this call,
+// where it would hold registers that other code needs.
+__device__ __forceinline__ int Fresh(int value) {
+  asm volatile("" : "+r"(value));
+  return __shfl_sync(kAllLanes, value, Lane());
+}
+
 // The shuffle tells the compiler that all lanes agree.
 __device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 template <DType kType>
-using Element = std::conditional_t<kType == DType::kFloat32, float, std::conditional_t<kType == DType::kFloat16, half, nv_bfloat16>>;
+using Element = std::conditional_t<kType == DType::kFloat32, float,
+                                   std::conditional_t<kType == DType::kFloat16, half, nv_bfloat16>>;
 
 // Calls `visit` with a value of the type that `dtype` names.
 template <class Visit>
@@ -67,14 +75,21 @@ __device__ __forceinline__ uint32_t WidenOddBytes(uint32_t word) {
   constexpr bool kHalf = std::is_same_v<T, half>;
   const uint32_t bits = (word & 0x80008000) | (word & 0x7f007f00) >> (kHalf ? 1 : 4);
   const uint32_t bias = kHalf ? 0x5c005c00 : 0x7b807b80;  // 2^8, 2^120
-  const Pair<T> pair = __hmul2(reinterpret_cast<const Pair<T>&>(bits), reinterpret_cast<const Pair<T>&>(bias));
+  const Pair<T> pair =
+      __hmul2(reinterpret_cast<const Pair<T>&>(bits), reinterpret_cast<const Pair<T>&>(bias));
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
 template <class T>
-__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word) { return WidenOddBytes<T>(word << 8); }
+__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word) {
+  return WidenOddBytes<T>(word << 8);
+}
 
-__device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x5410); }
-__device__ __forceinline__ uint32_t HighHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
+__device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) {
+  return __byte_perm(a, b, 0x5410);
+}
+__device__ __forceinline__ uint32_t HighHalves(uint32_t a, uint32_t b) {
+  return __byte_perm(a, b, 0x7632);
+}
 
 }  // namespace ropewalk::cuda

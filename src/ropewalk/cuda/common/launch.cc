@@ -1,5 +1,6 @@
 #include "ropewalk/cuda/common/launch.h"
 
+#include <cstdlib>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -10,7 +11,8 @@ namespace ropewalk::cuda {
 void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
+                           cudaGetErrorString(status));
 }
 
 DeviceScope::DeviceScope(int device) : device_(device) {
@@ -30,7 +32,8 @@ const Card& CardOf(int device) {
     Check(cudaDeviceGetAttribute(&value, which, device), "read the device's properties");
     return value;
   };
-  const Card card{attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrMultiProcessorCount),
+  const Card card{attribute(cudaDevAttrComputeCapabilityMajor),
+                  attribute(cudaDevAttrMultiProcessorCount),
                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   if (card.major < 8) {
     throw std::runtime_error("CUDA device " + std::to_string(device) + " has compute capability " +
@@ -39,28 +42,43 @@ const Card& CardOf(int device) {
   return cards[device] = card;
 }
 
+bool UsesHopperPath(int device) {
+  static const bool portable = [] {
+    const char* setting = std::getenv("ROPEWALK_CUDA_PATH");
+    const std::string path = setting ? setting : "";
+    if (!path.empty() && path != "sm80" && path != "sm90") {
+      throw std::invalid_argument("ROPEWALK_CUDA_PATH is \"" + path + "\"; expected sm80 or sm90");
+    }
+    return path == "sm80";
+  }();
+  return !portable && CardOf(device).major == 9;
+}
+
 Kernel::Kernel(const void* entry, Stream stream, int threads, int shared_bytes)
     : entry_(entry), stream_(stream), threads_(threads), shared_bytes_(shared_bytes) {
-  // On one device a kernel always has the same threads and shared memory.
   thread_local std::map<std::pair<const void*, int>, std::pair<int, bool>> ready;
   auto known = ready.find({entry, stream.device});
   if (known == ready.end()) {
-    CardOf(stream.device);
+    const Card& card = CardOf(stream.device);
     cudaFuncAttributes attributes;
     Check(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
-    Check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "reserve shared memory");
+    Check(cudaFuncSetAttribute(
+              entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+              card.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes)),
+          "reserve shared memory");
     int blocks = 0;
-    Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, entry, threads, shared_bytes), "size a launch");
+    Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, entry, threads, shared_bytes),
+          "size a launch");
     // Code built for an older card has no wait in it, whichever card runs it.
     known = ready.insert({{entry, stream.device}, {blocks, attributes.ptxVersion >= 90}}).first;
   }
-  std::tie(blocks_per_multiprocessor_, may_overlap_) = known->second;
+  std::tie(blocks_per_multiprocessor_, built_for_hopper_) = known->second;
 }
 
 void Kernel::Launch(int blocks, const void* arguments, bool overlap, int cluster_size) const {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (overlap && may_overlap_ && Tune("PDL", 1)) {
+  if (overlap && built_for_hopper_ && Tune("PDL", 1)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -68,7 +86,9 @@ void Kernel::Launch(int blocks, const void* arguments, bool overlap, int cluster
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
   }
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads_), static_cast<size_t>(shared_bytes_), Handle(stream_), attributes, count};
+  const cudaLaunchConfig_t config{
+      dim3(blocks),    dim3(threads_), static_cast<size_t>(shared_bytes_),
+      Handle(stream_), attributes,     count};
   void* list[] = {const_cast<void*>(arguments)};
   Check(cudaLaunchKernelExC(&config, entry_, list), "launch a kernel");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+
 #include <cstdlib>
 
 #include "ropewalk/cuda/backend.h"
@@ -32,6 +33,9 @@ struct Card {
 
 const Card& CardOf(int device);
 
+// ROPEWALK_CUDA_PATH=sm80 makes a Hopper card run what other cards run.
+bool UsesHopperPath(int device);
+
 // A kernel that takes one struct, made ready on the current device. Every such kernel calls
 // ptx::WaitForPreviousKernel.
 class Kernel {
@@ -40,8 +44,11 @@ class Kernel {
   Kernel(void (*entry)(Arguments), Stream stream, int threads, int shared_bytes = 0)
       : Kernel(reinterpret_cast<const void*>(entry), stream, threads, shared_bytes) {}
 
-  // How many blocks the card holds at once.
-  int ResidentBlocks() const { return blocks_per_multiprocessor_ * CardOf(stream_.device).multiprocessors; }
+  bool BuiltForHopper() const { return built_for_hopper_; }
+  // How many blocks the card holds at once, for a kernel that always has the same block size.
+  int ResidentBlocks() const {
+    return blocks_per_multiprocessor_ * CardOf(stream_.device).multiprocessors;
+  }
   void Launch(int blocks, const void* arguments, bool overlap = true, int cluster_size = 1) const;
 
  private:
@@ -52,10 +59,13 @@ class Kernel {
   int threads_;
   int shared_bytes_;
   int blocks_per_multiprocessor_;
-  bool may_overlap_;
+  bool built_for_hopper_;
 };
 
-inline int Tune(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }
+inline int Tune(const char* n, int d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}
 
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 

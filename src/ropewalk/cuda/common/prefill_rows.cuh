@@ -7,10 +7,6 @@
 #include "ropewalk/cuda/common/softmax.cuh"
 #include "ropewalk/cuda/common/tile.cuh"
 
-#ifndef V_SLACK
-#define V_SLACK 0
-#endif
-
 namespace ropewalk::cuda {
 
 template <int kKeys>
@@ -19,18 +15,27 @@ class RowMask {
   // `row` counts from the item's first.
   __device__ __forceinline__ void Begin(const AttentionJob& job, const PrefillItem& item, int row) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) ranges_[i] = RowRange(job.params, item.entry, TokenOf(job, item, row, i));
-    clear_ = SeenByAllLanes(job.params, item.entry, {max(ranges_[0].begin, ranges_[1].begin), min(ranges_[0].end, ranges_[1].end)});
+    for (int i = 0; i < 2; ++i)
+      ranges_[i] = RowRange(job.params, item.entry, TokenOf(job, item, row, i));
+    clear_ = SeenByAllLanes(
+        job.params, item.entry,
+        {max(ranges_[0].begin, ranges_[1].begin), min(ranges_[0].end, ranges_[1].end)});
+  }
+
+  __device__ __forceinline__ bool IsClear(int first_key) const {
+    return clear_.begin <= first_key && first_key + kKeys <= clear_.end;
   }
 
   // Turns dot products into scores.
-  __device__ __forceinline__ void Apply(const AttentionJob& job, const PrefillItem& item, int row, int first_key, float (&scores)[kKeys / 2]) const {
+  __device__ __forceinline__ void Apply(const AttentionJob& job, const PrefillItem& item, int row,
+                                        int first_key, float (&scores)[kKeys / 2]) const {
     ShapeScores(job.scores, scores);
-    if (clear_.begin <= first_key && first_key + kKeys <= clear_.end) return;
+    if (IsClear(first_key)) return;
     uint32_t visible[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      visible[i] = ColumnsBefore(ranges_[i].end - first_key) & ~ColumnsBefore(ranges_[i].begin - first_key);
+      visible[i] =
+          ColumnsBefore(ranges_[i].end - first_key) & ~ColumnsBefore(ranges_[i].begin - first_key);
     }
     if (__builtin_expect(static_cast<bool>(job.params.mask.tree_indptr), false)) {
       const Span tree = TreeOf(job.params, item.entry);
@@ -40,7 +45,9 @@ class RowMask {
         const int key = first_key + bit / 2 * 8 + Lane() % 4 * 2 + bit % 2;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          visible[i] |= uint32_t{Sees(job.params, item.entry, tree, TokenOf(job, item, row, i), ranges_[i], key)} << bit;
+          visible[i] |= uint32_t{Sees(job.params, item.entry, tree, TokenOf(job, item, row, i),
+                                      ranges_[i], key)}
+                        << bit;
         }
       }
     }
@@ -52,7 +59,8 @@ class RowMask {
 
  private:
   // Rows past the entry's end take its last token's mask.
-  __device__ __forceinline__ static int TokenOf(const AttentionJob& job, const PrefillItem& item, int row, int i) {
+  __device__ __forceinline__ static int TokenOf(const AttentionJob& job, const PrefillItem& item,
+                                                int row, int i) {
     return job.group.Quotient(min(item.first_row + row + Lane() / 4 + 8 * i, item.end_row - 1));
   }
 
@@ -67,8 +75,13 @@ class RowMask {
   KeyRange clear_;
 };
 
-// Each lane sums its own columns; the lanes of a row are added at the end.
+// Each lane sums its own columns; the lanes of a row are added at the end. A row's reference rises
+// only when a weight would pass 2^kSlack, so most tiles need no search for their top score.
 struct RowSoftmax {
+  static constexpr int kSlack = 8;
+  // One fused step makes an exponent, unless the bias is too large to be rounded harmlessly.
+  static constexpr float kLargestBias = 256.0f;
+
   Softmax rows[2];
 
   // Turns scores into weights, and returns what the earlier output must be multiplied by.
@@ -77,32 +90,69 @@ struct RowSoftmax {
     float factors[2], biases[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float tops[2] = {scores[2 * row], scores[2 * row + 1]};
+      float tops[4];
 #pragma unroll
-      for (int i = 2; i < kCount / 2; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-      float top = fmaxf(tops[0], tops[1]);
+      for (int i = 0; i < kCount / 2; ++i) {
+        const float score = scores[i / 2 * 4 + 2 * row + i % 2];
+        tops[i % 4] = i < 4 ? score : fmaxf(tops[i % 4], score);
+      }
+      float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-      factors[row] = rows[row].Raise<V_SLACK>(top, unit);
+      factors[row] = rows[row].Raise<kSlack>(top, unit);
       biases[row] = rows[row].reference == kHidden ? 0.0f : __fmul_rn(rows[row].reference, unit);
     }
-    // One fused step makes an exponent, unless the bias is too large to be rounded harmlessly.
-    constexpr float kLargestBias = 256.0f;
-    if (__builtin_expect(__any_sync(kAllLanes, fmaxf(fabsf(biases[0]), fabsf(biases[1])) > kLargestBias), false)) {
+    if (__builtin_expect(
+            __any_sync(kAllLanes, fmaxf(fabsf(biases[0]), fabsf(biases[1])) > kLargestBias),
+            false)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const bool large = fabsf(biases[row]) > kLargestBias;
 #pragma unroll
-        for (int i = 0; i < kCount / 2; ++i) scores[i / 2 * 4 + 2 * row + i % 2] -= large ? rows[row].reference : 0.0f;
+        for (int i = 0; i < kCount / 2; ++i)
+          scores[i / 2 * 4 + 2 * row + i % 2] -= large ? rows[row].reference : 0.0f;
         biases[row] = large ? 0.0f : biases[row];
       }
     }
+    Tally tally{{biases[0], biases[1]}, unit};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::Exp2(__fmaf_rn(scores[i], unit, -biases[i / 2 % 2]));
-      rows[i / 2 % 2].sum += scores[i];
-    }
+    for (int i = 0; i < kCount; ++i) scores[i] = tally.Weigh(scores[i], i);
+    Add(tally);
     return {factors[0], factors[1]};
+  }
+
+  struct Tally {
+    float biases[2];
+    float unit;
+    float sums[2];
+
+    __device__ __forceinline__ float Weigh(float score, int i) {
+      const int row = i / 2 % 2;
+      const float weight = ptx::Exp2(__fmaf_rn(score, unit, -biases[row]));
+      sums[row] = i == 2 * row ? weight : sums[row] + weight;
+      return weight;
+    }
+  };
+
+  // For weighing a tile against the present references. If Accept agrees, the weights have the
+  // bits that Take would give.
+  __device__ __forceinline__ Tally Attempt(float unit) const {
+    return {{__fmul_rn(rows[0].reference, unit), __fmul_rn(rows[1].reference, unit)}, unit};
+  }
+
+  __device__ __forceinline__ bool Accept(const Tally& tally) {
+    const bool too_heavy = fmaxf(tally.sums[0], tally.sums[1]) > 1 << (kSlack - 1);
+    if (__any_sync(kAllLanes, too_heavy || fmaxf(fabsf(tally.biases[0]), fabsf(tally.biases[1])) >
+                                               kLargestBias))
+      return false;
+    Add(tally);
+    return true;
+  }
+
+ private:
+  __device__ __forceinline__ void Add(const Tally& tally) {
+    rows[0].sum += tally.sums[0];
+    rows[1].sum += tally.sums[1];
   }
 };
 
@@ -115,56 +165,72 @@ __device__ __forceinline__ void Rescale(float (&out)[kCount], float2 factors) {
 
 // The weights of each 16 keys, as the left operand of a product.
 template <class T, int kSteps>
-__device__ __forceinline__ void PackWeights(uint32_t (&packed)[kSteps][4], const float (&weights)[8 * kSteps]) {
+__device__ __forceinline__ void PackWeights(uint32_t (&packed)[kSteps][4],
+                                            const float (&weights)[8 * kSteps]) {
 #pragma unroll
-  for (int i = 0; i < 4 * kSteps; ++i) packed[i / 4][i % 4] = Pack<T>(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < 4 * kSteps; ++i)
+    packed[i / 4][i % 4] = Pack<T>(weights[2 * i], weights[2 * i + 1]);
 }
 
-using StagingTile = Tile<16, kPanelWidth>;
-
-// Writes the rows' features from `first_feature` on. They pass through the warp's own staging
-// tile, so that they leave in whole lines.
-template <class T, int kCount>
-__device__ __forceinline__ void WriteRows(const AttentionJob& job, const PrefillItem& item, int row, RowSoftmax softmax,
-                                          const float (&out)[kCount], StagingTile staging, int first_feature = 0) {
+// Writes the rows' LSE, and returns what their output must be multiplied by.
+__device__ __forceinline__ float2 FinishRows(const AttentionJob& job, const PrefillItem& item,
+                                             int row, RowSoftmax softmax) {
   const AttentionParams& p = job.params;
-  const int lane = Lane();
-  float factors[2];
-  T* targets[2];
+  RowResult results[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     Softmax& own = softmax.rows[i];
     own.sum += __shfl_xor_sync(kAllLanes, own.sum, 1);
     own.sum += __shfl_xor_sync(kAllLanes, own.sum, 2);
-    const int packed = item.first_row + row + lane / 4 + 8 * i;
-    const PackedRow to = Unpack(job, item.entry, item.kv_head, packed);
-    const RowResult result = FinishRow(job, own, to.head);
-    factors[i] = result.factor;
-    targets[i] = packed < item.end_row ? static_cast<T*>(p.out.data) + p.out.Offset(to.token, to.head) : nullptr;
-    if (p.lse && targets[i] && lane % 4 == 0 && first_feature == 0) p.lse.data[p.lse.Offset(to.token, to.head)] = result.lse;
   }
-  T* lines[4];
+  const int packed = item.first_row + row + Lane() / 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) lines[i] = FromLane(targets[i / 2], 16 * (i % 2) + lane / 8 * 4);
+  for (int i = 0; i < 2; ++i)
+    results[i] = FinishRow(job, softmax.rows[i], [&] {
+      return Unpack(job, item.entry, item.kv_head, packed + 8 * i).head;
+    });
+  // Two of a row pair's four lanes write one row each.
+  if (const int i = Lane() % 4; p.lse && i < 2 && packed + 8 * i < item.end_row) {
+    const PackedRow to = Unpack(job, item.entry, item.kv_head, packed + 8 * i);
+    p.lse.data[p.lse.Offset(to.token, to.head)] = i ? results[1].lse : results[0].lse;
+  }
+  return {results[0].factor, results[1].factor};
+}
+
+// The output passes through the warp's own staging tile, so that it leaves in whole lines.
+template <class T, class Staging>
+__device__ __forceinline__ void StageRows(Staging staging, const float* out, float2 factors) {
 #pragma unroll
-  for (int panel = 0; panel < kCount / 32; ++panel) {
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const float* values = out + 32 * panel + 8 * step;
-      uint32_t packed[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) packed[i] = Pack<T>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]);
-      ptx::StoreMatrices(staging.Chunk(lane % 16, 2 * step + lane / 16), packed);
-    }
-    __syncwarp();
-    const int feature = first_feature + 64 * panel + lane % 8 * 8;
+  for (int step = 0; step < 4 * staging.kPanels; ++step) {
+    uint32_t packed[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4 chunk = ptx::Shared<uint4>(staging.Chunk(4 * i + lane / 8, lane % 8));
-      if (lines[i] && feature < p.v_dim) ptx::StoreGlobal(lines[i] + feature, chunk);
+      const float factor = i % 2 ? factors.y : factors.x;
+      packed[i] = Pack<T>(out[8 * step + 2 * i] * factor, out[8 * step + 2 * i + 1] * factor);
     }
-    __syncwarp();
+    ptx::StoreMatrices(staging.Chunk(Lane() % 16, 2 * step + Lane() / 16), packed);
   }
+}
+
+template <class Staging>
+__device__ __forceinline__ void CopyRowsOut(const AttentionJob& job, const PrefillItem& item,
+                                            int row, Staging staging, int first_feature) {
+  const AttentionParams& p = job.params;
+  const int feature = first_feature + Lane() % 8 * 8;
+  __syncwarp();
+#pragma unroll 2
+  for (int i = Lane() / 8; i < 16; i += 4) {
+    const int packed = item.first_row + row + i;
+    const PackedRow to = Unpack(job, item.entry, item.kv_head, packed);
+    uint16_t* line = static_cast<uint16_t*>(p.out.data) + p.out.Offset(to.token, to.head) + feature;
+    const int features = packed < item.end_row ? p.v_dim - feature : 0;
+#pragma unroll
+    for (int panel = 0; panel < staging.kPanels; ++panel) {
+      ptx::StoreIf(64 * panel < features, line + 64 * panel,
+                   ptx::Shared<uint4>(staging.Chunk(i, 8 * panel + Lane() % 8)));
+    }
+  }
+  __syncwarp();
 }
 
 }  // namespace ropewalk::cuda

@@ -2,29 +2,30 @@
 #pragma once
 
 #include "ropewalk/cuda/common/attention_job.h"
+#include "ropewalk/cuda/common/tensor_maps.h"
 #include "ropewalk/cuda/ptx/grid.cuh"
-#include "ropewalk/cuda/ptx/memory.cuh"
+#include "ropewalk/cuda/ptx/tensor_copy.cuh"
 
 namespace ropewalk::cuda {
 
-// A follower starts only once its leader has waited, so the inputs are ready.
-__device__ __forceinline__ void BeginAttention(const AttentionJob& job) {
-  const AttentionParams& p = job.params;
-  // Finding the first keys takes a chain of dependent loads; these shorten it. Only L2 is safe to
-  // fill while the previous kernel may still write.
-  const int sector = 8 * threadIdx.x;
-  const auto for_each_array = [&](auto prefetch) {
-    if (sector < p.q_indptr.size) prefetch(p.q_indptr.Address(sector));
-    if (sector < p.table.indptr.size) prefetch(p.table.indptr.Address(sector));
-    if (sector < p.table.last_page_len.size) prefetch(p.table.last_page_len.Address(sector));
-  };
-  for_each_array(ptx::PrefetchL2);
-  const int grid_sector = 8 * (threadIdx.x * gridDim.x + blockIdx.x);
-  if (grid_sector < p.table.page_ids.size) ptx::PrefetchL2(p.table.page_ids.Address(grid_sector));
+// Finding the first keys takes a chain of dependent loads. Threads with nothing else to do yet
+// shorten it.
+__device__ __forceinline__ void Prepare(const AttentionJob& job, const BoxedPages& pages) {
+  if (ptx::kHopper && threadIdx.x % 128 == 0 && pages.k.box_rows) {
+    ptx::PrefetchTensorMap(pages.k.map);
+    ptx::PrefetchTensorMap(pages.v.map);
+  }
+  const Indices& ids = job.params.table.page_ids;
+  const int sector = 8 * (threadIdx.x % 128 * gridDim.x + blockIdx.x);
+  if (sector < ids.size) ptx::PrefetchL2(ids.Address(sector));
+}
+
+// Until it has called this, a thread may only guess from what it reads. A follower starts only once
+// its leader has waited, so its inputs are ready.
+__device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
   if (job.role == Role::kLeader) ptx::WaitForPreviousKernel();
   ptx::LetNextKernelStart();
-  for_each_array(ptx::PrefetchL1);
-  if (sector < p.table.page_ids.size) ptx::PrefetchL1(p.table.page_ids.Address(sector));
+  ptx::ForgetCachedReads();
 }
 
 // Later kernels wait for the follower alone, so it must outlast its leader.

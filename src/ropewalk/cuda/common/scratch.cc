@@ -80,10 +80,12 @@ size_t RoundUp(size_t bytes) {
 void Allocate(Block& block, size_t mailbox_bytes) {
   const size_t size = RoundUp(mailbox_bytes);
   SideStream side;
-  void* memory = side.Allocate(sizeof(ScratchHeader) + size, [size](void* fresh, cudaStream_t stream) {
-    Check(cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + size, stream), "fill scratch memory");
-    Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
-  });
+  void* memory =
+      side.Allocate(sizeof(ScratchHeader) + size, [size](void* fresh, cudaStream_t stream) {
+        Check(cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + size, stream),
+              "fill scratch memory");
+        Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
+      });
   if (block.memory) {
     cudaFreeAsync(block.memory, static_cast<cudaStream_t>(block.owner.stream));
     Held().bytes -= sizeof(ScratchHeader) + block.mailbox_bytes;
@@ -96,8 +98,10 @@ void Allocate(Block& block, size_t mailbox_bytes) {
 void LendToGraph(Block& block, cudaGraph_t graph) {
   cudaUserObject_t loan;
   const cudaHostFn_t give_back = [](void* lent) { static_cast<Block*>(lent)->abandoned = true; };
-  Check(cudaUserObjectCreate(&loan, &block, give_back, 1, cudaUserObjectNoDestructorSync), "tie scratch memory to a graph");
-  Check(cudaGraphRetainUserObject(graph, loan, 1, cudaGraphUserObjectMove), "tie scratch memory to a graph");
+  Check(cudaUserObjectCreate(&loan, &block, give_back, 1, cudaUserObjectNoDestructorSync),
+        "tie scratch memory to a graph");
+  Check(cudaGraphRetainUserObject(graph, loan, 1, cudaGraphUserObjectMove),
+        "tie scratch memory to a graph");
 }
 
 // A stream's block grows in place. A graph's cannot, since earlier nodes hold its address.
@@ -132,7 +136,8 @@ Scratch::Scratch(Stream stream, size_t mailbox_bytes) {
   if (Handle(stream) == cudaStreamPerThread) owner.thread = std::this_thread::get_id();
   cudaStreamCaptureStatus status;
   cudaGraph_t graph = nullptr;
-  Check(cudaStreamGetCaptureInfo(Handle(stream), &status, &owner.capture, &graph), "query the stream");
+  Check(cudaStreamGetCaptureInfo(Handle(stream), &status, &owner.capture, &graph),
+        "query the stream");
   if (status != cudaStreamCaptureStatusActive) {
     owner.capture = 0;
     graph = nullptr;
@@ -152,7 +157,8 @@ const double* DeviceTurns(const double* turns, int count, int device) {
   auto& tables = Held().turns[device];
   if (auto known = tables.find(bytes); known != tables.end()) return known->second;
   void* copy = SideStream().Allocate(bytes.size(), [bytes](void* fresh, cudaStream_t stream) {
-    Check(cudaMemcpyAsync(fresh, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream), "copy RoPE frequencies");
+    Check(cudaMemcpyAsync(fresh, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream),
+          "copy RoPE frequencies");
   });
   return tables[std::string(bytes)] = static_cast<const double*>(copy);
 }

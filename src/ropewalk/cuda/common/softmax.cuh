@@ -71,13 +71,15 @@ struct RowResult {
   float lse;
 };
 
-__device__ __forceinline__ RowResult FinishRow(const AttentionJob& job, Softmax row, int head) {
+template <class HeadOf>
+__device__ __forceinline__ RowResult FinishRow(const AttentionJob& job, Softmax row,
+                                               HeadOf head_of) {
   float factor = job.params.v_scale;
   float unit = job.scores.unit;
-  if (job.params.sinks) {
+  if (__builtin_expect(job.params.sinks != nullptr, false)) {
     row.reference = __fmul_rn(row.reference, unit);
     unit = 1.0f;
-    factor *= row.Absorb({__fmul_rn(job.params.sinks[head], kLog2E), 1.0f}, unit).own;
+    factor *= row.Absorb({__fmul_rn(job.params.sinks[head_of()], kLog2E), 1.0f}, unit).own;
   }
   return {row.sum == 0.0f ? 0.0f : factor * ptx::Reciprocal(row.sum), row.Lse(unit)};
 }

@@ -12,17 +12,26 @@ inline constexpr int kChunkBytes = 16;
 
 // Rows are cut into panels, and a row's chunks are permuted by its number. This is the layout that
 // Hopper's copy engine writes and its tensor cores read, and it is free of bank conflicts.
-template <int kRows, int kRowBytes>
+// A band of rows keeps all its panels together.
+template <int kTileRows, int kRowBytes, int kBand = kTileRows>
 struct Tile {
+  static constexpr int kRows = kTileRows;
+  static constexpr int kBandRows = kBand;
   static constexpr int kPanels = CeilDiv(kRowBytes, kPanelWidth);
-  static constexpr int kPanelBytes = kRows * kPanelWidth;
-  static constexpr int kBytes = kPanels * kPanelBytes;
+  static constexpr int kPanelBytes = kBand * kPanelWidth;
+  static constexpr int kBytes = kPanels * kRows * kPanelWidth;
 
   uint32_t address;
 
-  __device__ __forceinline__ uint32_t Chunk(uint32_t row, uint32_t chunk) const {
-    return address + chunk / 8 * kPanelBytes + row * kPanelWidth + (chunk % 8 ^ row % 8) * kChunkBytes;
+  __device__ __forceinline__ static uint32_t RowOffset(uint32_t row) {
+    return kBand == kRows ? row * kPanelWidth
+                          : row / kBand * kPanels * kPanelBytes + row % kBand * kPanelWidth;
   }
+  __device__ __forceinline__ uint32_t Chunk(uint32_t row, uint32_t chunk) const {
+    return address + RowOffset(row) + chunk / 8 * kPanelBytes + (chunk % 8 ^ row % 8) * kChunkBytes;
+  }
+  // The same tile from `row` on, a multiple of 8 and of any band.
+  __device__ __forceinline__ Tile From(uint32_t row) const { return {address + RowOffset(row)}; }
   __device__ __forceinline__ uint32_t Byte(uint32_t row, uint32_t byte) const {
     return Chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
   }
@@ -33,15 +42,17 @@ __device__ __forceinline__ T* FromLane(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
-// Starts copying kCount rows into the tile from `first_row` on. Lane i gives the source of row i,
-// or null. What a source does not fill becomes zero, since unused memory may hold NaN.
-template <int kCount, int kCopyBytes = kChunkBytes, int kRows, int kRowBytes>
-__device__ __forceinline__ void GatherRows(Tile<kRows, kRowBytes> tile, int first_row, const char* source, int source_bytes) {
+// Starts copying kCount rows into the tile from `first_row` on. Lane `first_lane` + i gives the
+// source of row i, or null. What a source does not fill becomes zero, since unused memory may hold
+// NaN.
+template <int kCount, int kCopyBytes = kChunkBytes, class Tile>
+__device__ __forceinline__ void GatherRows(Tile tile, int first_row, const char* source,
+                                           int source_bytes, int first_lane = 0) {
   const int column = Lane() % 8 * kChunkBytes;
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
     const int row = i + Lane() / 8;
-    const char* from = FromLane(source, row);
+    const char* from = FromLane(source, first_lane + row);
     const int bytes_left = from ? source_bytes - column : 0;
     const uint32_t to = tile.Chunk(first_row + row, Lane() % 8);
 #pragma unroll
@@ -49,15 +60,17 @@ __device__ __forceinline__ void GatherRows(Tile<kRows, kRowBytes> tile, int firs
 #pragma unroll
       for (int part = 0; part < kChunkBytes; part += kCopyBytes) {
         const int byte = panel * kPanelWidth + part;
-        ptx::CopyAsync<kCopyBytes>(to + panel * tile.kPanelBytes + part, from + column + byte, byte < bytes_left);
+        ptx::CopyAsync<kCopyBytes>(to + panel * tile.kPanelBytes + part, from + column + byte,
+                                   byte < bytes_left);
       }
     }
   }
 }
 
 // The same for FP8 sources and a tile of T. It returns with the rows written.
-template <class T, int kCount, int kRows, int kRowBytes>
-__device__ __forceinline__ void GatherWidenedRows(Tile<kRows, kRowBytes> tile, int first_row, const char* source, int source_bytes) {
+template <class T, int kCount, class Tile>
+__device__ __forceinline__ void GatherWidenedRows(Tile tile, int first_row, const char* source,
+                                                  int source_bytes) {
 #pragma unroll 2
   for (int i = 0; i < kCount; i += 4) {
     const int row = i + Lane() / 8;
@@ -70,21 +83,26 @@ __device__ __forceinline__ void GatherWidenedRows(Tile<kRows, kRowBytes> tile, i
     }
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
-      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x), x13 = WidenOddBytes<T>(bytes[panel].x);
-      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y), y13 = WidenOddBytes<T>(bytes[panel].y);
+      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x),
+                     x13 = WidenOddBytes<T>(bytes[panel].x);
+      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y),
+                     y13 = WidenOddBytes<T>(bytes[panel].y);
       ptx::Shared<uint4>(tile.Chunk(first_row + row, 8 * panel + Lane() % 8)) = {
           LowHalves(x02, x13), HighHalves(x02, x13), LowHalves(y02, y13), HighHalves(y02, y13)};
     }
   }
 }
 
+inline constexpr int kRotatingThreads = 128;
+
 template <class T, int kWidth, class Tile, class PositionOf>
-__device__ __forceinline__ void RotateTileBy(Tile tile, int rows, const Rotation& rotation, PositionOf position_of) {
+__device__ __forceinline__ void RotateTileBy(Tile tile, int rows, const Rotation& rotation,
+                                             PositionOf position_of) {
   using Features = Vector<T, kWidth>;
-  const int blocks = rotation.dim / (2 * kWidth);
-  const int row_step = blockDim.x / blocks;
-  const int block = threadIdx.x % blocks;
-  const int first_row = threadIdx.x / blocks;
+  const int blocks = Fresh(rotation.dim) / (2 * kWidth);
+  const int row_step = kRotatingThreads / blocks;
+  const int block = threadIdx.x % kRotatingThreads % blocks;
+  const int first_row = threadIdx.x % kRotatingThreads / blocks;
   if (first_row >= row_step) return;
   const BlockFeatures features = FeaturesOfBlock<kWidth>(rotation, block);
   uint64_t steps[kWidth];
@@ -105,9 +123,10 @@ __device__ __forceinline__ void RotateTileBy(Tile tile, int rows, const Rotation
   }
 }
 
-// Inline RoPE on a tile's first rows, by a whole block of at least kMaxHeadDim / 2 threads.
+// Inline RoPE on a tile's first rows, by four warps.
 template <class T, class Tile, class PositionOf>
-__device__ __forceinline__ void RotateTile(Tile tile, int rows, const Rotation& rotation, PositionOf position_of) {
+__device__ __forceinline__ void RotateTile(Tile tile, int rows, const Rotation& rotation,
+                                           PositionOf position_of) {
   if (rotation.dim % 8 == 0) {
     RotateTileBy<T, 4>(tile, rows, rotation, position_of);
   } else {

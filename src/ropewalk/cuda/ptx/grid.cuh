@@ -16,6 +16,13 @@ __device__ __forceinline__ void LetNextKernelStart() {
 #endif
 }
 
+// Empties L1 of what was read while the previous kernel could still write.
+__device__ __forceinline__ void ForgetCachedReads() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
 // What a kernel calls before it first touches its tensors. In this order, at most one kernel of
 // a stream stands waiting.
 __device__ __forceinline__ void TakeTurn() {

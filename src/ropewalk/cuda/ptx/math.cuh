@@ -9,9 +9,10 @@
 
 namespace ropewalk::cuda::ptx {
 
-#define ROPEWALK_MMA(TYPE) \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+#define ROPEWALK_MMA(TYPE)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // d[16 x 8] += a[16 x 16] * b[16 x 8]. Lane 4g + t holds rows g and g + 8, columns 2t and 2t + 1.

@@ -24,13 +24,27 @@ class MatrixDescriptor {
   uint32_t low_;
 };
 
-__device__ __forceinline__ void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void BeginProducts() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
-__device__ __forceinline__ void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void CommitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPendingGroups>
 __device__ __forceinline__ void WaitProducts() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // Keeps the compiler from moving uses of these registers across a wait.
@@ -63,30 +77,29 @@ __device__ __forceinline__ void Pin(uint32_t (&registers)[kSteps][4]) {
 #define ROPEWALK_NAMES_128 ROPEWALK_NAMES_64 \
                           ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                           "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define ROPEWALK_WGMMA_OF(TYPE, N, OPERANDS, ...)                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                  \
-               " {" ROPEWALK_NAMES_##N "}, " OPERANDS ";" : ROPEWALK_D_##N : __VA_ARGS__)
-#define ROPEWALK_WGMMA(N, OPERANDS, ...)                                                        \
-  if constexpr (kWidth == N && std::is_same_v<T, half>) ROPEWALK_WGMMA_OF("f16", N, OPERANDS, __VA_ARGS__); \
-  else if constexpr (kWidth == N) ROPEWALK_WGMMA_OF("bf16", N, OPERANDS, __VA_ARGS__)
+#define ROPEWALK_WGMMA_OF(TYPE, N, ADD, OPERANDS, ...)                                          \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " ADD ", 0;\n"                             \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                  \
+               " {" ROPEWALK_NAMES_##N "}, " OPERANDS ";\n}" : ROPEWALK_D_##N : __VA_ARGS__)
+#define ROPEWALK_WGMMA(N, ...)                                                                  \
+  if constexpr (kWidth == N && std::is_same_v<T, half>) ROPEWALK_WGMMA_OF("f16", N, __VA_ARGS__); \
+  else if constexpr (kWidth == N) ROPEWALK_WGMMA_OF("bf16", N, __VA_ARGS__)
 
-// d[64 x kWidth] (+)= a[64 x 16] * b. Each row of b's tile is a column of b, or with
-// kTransposed a row of b.
-template <class T, int kWidth, bool kAccumulate, bool kTransposed>
-__device__ __forceinline__ void Wgmma(float* d, uint64_t a, uint64_t b) {
+// d[64 x kWidth] = a[64 x 16] * b, plus d if `add`. Each row of b's tile is a column of b.
+template <class T, int kWidth>
+__device__ __forceinline__ void Wgmma(float* d, uint64_t a, uint64_t b, bool add) {
   static_assert(kWidth == 64 || kWidth == 128);
-#define ROPEWALK_INPUTS "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
-  ROPEWALK_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", ROPEWALK_INPUTS);
-  ROPEWALK_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", ROPEWALK_INPUTS);
-#undef ROPEWALK_INPUTS
+  ROPEWALK_WGMMA(64, "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  ROPEWALK_WGMMA(128, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
 }
 
-template <class T, int kWidth, bool kAccumulate, bool kTransposed>
-__device__ __forceinline__ void Wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
+// The same with a in registers. Here each row of b's tile is a row of b.
+template <class T, int kWidth>
+__device__ __forceinline__ void Wgmma(float* d, const uint32_t (&a)[4], uint64_t b, bool add) {
   static_assert(kWidth == 64 || kWidth == 128);
-#define ROPEWALK_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposed})
-  ROPEWALK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", ROPEWALK_INPUTS);
-  ROPEWALK_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", ROPEWALK_INPUTS);
+#define ROPEWALK_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add})
+  ROPEWALK_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ROPEWALK_INPUTS);
+  ROPEWALK_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ROPEWALK_INPUTS);
 #undef ROPEWALK_INPUTS
 }
 // clang-format on

@@ -12,7 +12,7 @@ namespace ropewalk::cuda::sm80 {
 
 struct PrefillJob {
   AttentionJob job;
-  uint32_t* queue;
+  QueuePlan queue;
 };
 
 template <class T, int kDim>
@@ -28,20 +28,30 @@ class PrefillBlock {
   using KvTile = Tile<kKeys, 2 * kDim>;
   static constexpr int kTileBytes = QueryTile::kBytes + 2 * KvTile::kBytes;
 
-  __device__ __forceinline__ PrefillBlock(const AttentionJob& job, uint32_t shared, const PrefillItem& item)
-      : job_(job), p_(job.params), item_(item), queries_{shared}, keys_{shared + QueryTile::kBytes},
-        values_{shared + QueryTile::kBytes + KvTile::kBytes}, row_(threadIdx.x / 32 * kWarpRows) {}
+  __device__ __forceinline__ PrefillBlock(const AttentionJob& job, uint32_t shared,
+                                          const PrefillItem& item)
+      : job_(job),
+        p_(job.params),
+        item_(item),
+        queries_{shared},
+        keys_{shared + QueryTile::kBytes},
+        values_{shared + QueryTile::kBytes + KvTile::kBytes},
+        row_(threadIdx.x / 32 * kWarpRows) {}
 
   // K and V take turns: each is loaded while the other is in use.
   __device__ __forceinline__ void Run() {
-    GatherRows<kWarpRows>(queries_, row_, QuerySource(job_, item_.entry, item_.kv_head, item_.first_row + row_ + Lane()), 2 * p_.qk_dim);
+    GatherRows<kWarpRows>(
+        queries_, row_,
+        QuerySource(job_, item_.entry, item_.kv_head, item_.first_row + row_ + Lane()),
+        2 * p_.qk_dim);
     Slot slot = SlotOf(item_.first_key);
     Load(keys_, p_.k, p_.qk_dim, slot);
     RowMask<kKeys> masks[kBlocks];
     RowSoftmax softmax[kBlocks];
     float out[kBlocks][kDim / 2] = {};
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) masks[block].Begin(job_, item_, row_ + 16 * block);
+    for (int block = 0; block < kBlocks; ++block)
+      masks[block].Begin(job_, item_, row_ + 16 * block);
 
     const int end_key = item_.first_key + item_.key_tiles * kKeys;
 #pragma unroll 1
@@ -66,9 +76,12 @@ class PrefillBlock {
       Accumulate(out, weights);
     }
     // The warp's own query rows are no longer needed.
-    const StagingTile staging{queries_.Chunk(row_, 0)};
+    const QueryTile staging = queries_.From(row_);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) WriteRows<T>(job_, item_, row_ + 16 * block, softmax[block], out[block], staging);
+    for (int block = 0; block < kBlocks; ++block) {
+      StageRows<T>(staging, out[block], FinishRows(job_, item_, row_ + 16 * block, softmax[block]));
+      CopyRowsOut(job_, item_, row_ + 16 * block, staging, 0);
+    }
   }
 
  private:
@@ -77,12 +90,14 @@ class PrefillBlock {
   // Page -1 for a key that is not loaded.
   __device__ __forceinline__ Slot SlotOf(int first_key) const {
     const int key = first_key + threadIdx.x / 32 * kWarpKeys + Lane() % kWarpKeys;
-    return item_.loaded.begin <= key && key < item_.loaded.end ? Locate(p_.table, item_.entry.keys, key) : Slot{-1, 0};
+    return item_.loaded.Holds(key) ? Locate(p_.table, item_.entry.keys, key) : Slot{-1, 0};
   }
 
-  __device__ __forceinline__ void Load(KvTile tile, const Pages<const void>& pages, int dim, Slot slot) const {
+  __device__ __forceinline__ void Load(KvTile tile, const Pages<const void>& pages, int dim,
+                                       Slot slot) const {
     const int row = threadIdx.x / 32 * kWarpKeys;
-    const char* source = slot.page < 0 ? nullptr : SlotSource(pages, slot, item_.kv_head, ByteSize(p_.kv_dtype));
+    const char* source =
+        slot.page < 0 ? nullptr : SlotSource(pages, slot, item_.kv_head, ByteSize(p_.kv_dtype));
     if (p_.kv_dtype == DType::kFloat8E4M3) {
       GatherWidenedRows<T, kWarpKeys>(tile, row, source, dim);
     } else {
@@ -109,33 +124,39 @@ class PrefillBlock {
       uint32_t a[kBlocks][4];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        ptx::LoadMatrices(a[block], queries_.Chunk(row_ + 16 * block + lane % 16, 2 * step + lane / 16));
+        ptx::LoadMatrices(a[block],
+                          queries_.Chunk(row_ + 16 * block + lane % 16, 2 * step + lane / 16));
       }
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
         uint32_t b[4];
         ptx::LoadMatrices(b, keys_.Chunk(key + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) MultiplySixteen(scores[block] + key / 2, a[block], b);
+        for (int block = 0; block < kBlocks; ++block)
+          MultiplySixteen(scores[block] + key / 2, a[block], b);
       }
     }
   }
 
-  __device__ __forceinline__ void Accumulate(float (&out)[kBlocks][kDim / 2], const uint32_t (&weights)[kBlocks][kKeys / 16][4]) const {
+  __device__ __forceinline__ void Accumulate(
+      float (&out)[kBlocks][kDim / 2], const uint32_t (&weights)[kBlocks][kKeys / 16][4]) const {
     const int lane = Lane();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
       for (int feature = 0; feature < kDim; feature += 16) {
         uint32_t b[4];
-        ptx::LoadMatricesTransposed(b, values_.Chunk(16 * step + lane % 16, feature / 8 + lane / 16));
+        ptx::LoadMatricesTransposed(b,
+                                    values_.Chunk(16 * step + lane % 16, feature / 8 + lane / 16));
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) MultiplySixteen(out[block] + feature / 2, weights[block][step], b);
+        for (int block = 0; block < kBlocks; ++block)
+          MultiplySixteen(out[block] + feature / 2, weights[block][step], b);
       }
     }
   }
 
-  __device__ __forceinline__ static void MultiplySixteen(float* d, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+  __device__ __forceinline__ static void MultiplySixteen(float* d, const uint32_t (&a)[4],
+                                                         const uint32_t (&b)[4]) {
     ptx::Mma<T>(d, a, b[0], b[1]);
     ptx::Mma<T>(d + 4, a, b[2], b[3]);
   }
@@ -149,14 +170,16 @@ class PrefillBlock {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(32 * Block::kWarps) PrefillKernel(const __grid_constant__ PrefillJob launch) {
+__global__ void __launch_bounds__(32 * Block::kWarps)
+    PrefillKernel(const __grid_constant__ PrefillJob launch) {
   extern __shared__ __align__(128) char prefill_shared[];
   auto& item = *reinterpret_cast<PrefillItem*>(prefill_shared + Block::kTileBytes);
-  BeginAttention(launch.job);
-  PrefillQueue<Block::kKeys> queue(launch.job, launch.queue, Block::kRows);
+  AwaitInputs(launch.job);
+  PrefillQueue<Block::kKeys> queue(launch.job, launch.queue);
   for (bool first = true;; first = false) {
     if (threadIdx.x < 32) {
-      const uint32_t ticket = first ? queue.FirstTicket() : __shfl_sync(kAllLanes, Lane() == 0 ? queue.Draw() : 0, 0);
+      const uint32_t ticket =
+          first ? queue.FirstTicket() : __shfl_sync(kAllLanes, Lane() == 0 ? queue.Draw() : 0, 0);
       const PrefillItem found = queue.Find(ticket);
       if (Lane() == 0) item = found;
     }
@@ -170,12 +193,20 @@ __global__ void __launch_bounds__(32 * Block::kWarps) PrefillKernel(const __grid
 }
 
 template <DType kType, int kDim>
-void LaunchPrefill(const AttentionJob& job, Stream stream) {
+void Launch(const AttentionJob& job, Stream stream) {
   using Block = PrefillBlock<Element<kType>, kDim>;
-  const Kernel kernel(PrefillKernel<Block>, stream, 32 * Block::kWarps, Block::kTileBytes + sizeof(PrefillItem));
+  const Kernel kernel(PrefillKernel<Block>, stream, 32 * Block::kWarps,
+                      Block::kTileBytes + sizeof(PrefillItem));
   const Scratch scratch(stream);
-  const PrefillJob launch{job, scratch.header()->queue};
-  kernel.Launch(PrefillTeams(job, Block::kRows, kernel.ResidentBlocks()), &launch);
+  const PrefillJob launch{job, QueuePlan::Of(job, scratch.header()->queue, Block::kRows, 1)};
+  const AttentionParams& p = job.params;
+  const int64_t most_tickets =
+      (CeilDiv<int64_t>(p.num_tokens * job.group.value, Block::kRows) + p.num_entries - 1) *
+      p.num_kv_heads;
+  kernel.Launch(
+      static_cast<int>(Min<int64_t>(
+          most_tickets, job.role == Role::kIdleFollower ? kIdleBlocks : kernel.ResidentBlocks())),
+      &launch);
 }
 
 }  // namespace ropewalk::cuda::sm80

@@ -1,15 +1,60 @@
-// The two warps that feed the Hopper prefill kernel.
+// The three warps that feed the Hopper prefill.
 #pragma once
 
-#include "ropewalk/cuda/sm90/loader.cuh"
+#include "ropewalk/cuda/common/roles.cuh"
 #include "ropewalk/cuda/sm90/prefill_layout.cuh"
 
 namespace ropewalk::cuda::sm90 {
 
+template <int kPanels, class Copy>
+__device__ __forceinline__ void ForEachQueryBox(const PrefillJob& launch, const PrefillItem& item,
+                                                Copy copy) {
+  const PackedRow first = Unpack(launch.job, item.entry, item.kv_head, item.first_row);
+  if (launch.q.box_rows == 0 || !ptx::ElectOne()) return;
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel)
+    copy(panel, int4{64 * panel, first.head, first.token, 0});
+}
+
+// Rows past the item's end get whatever follows them. They are never written out.
+template <int kRows, int kRowBytes>
+__device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const PrefillItem& item,
+                                            Tile<kRows, kRowBytes> tile, ptx::Barrier& full) {
+  ForEachQueryBox<tile.kPanels>(launch, item, [&](int panel, int4 at) {
+    ptx::CopyBox(tile.address + panel * tile.kPanelBytes, launch.q.map, at, full,
+                 ptx::Reuse::kNormal);
+  });
+  if (launch.q.box_rows == 0) {
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += 8) {
+      GatherRows<8>(
+          tile, row,
+          QuerySource(launch.job, item.entry, item.kv_head, item.first_row + row + Lane() % 8),
+          2 * launch.job.params.qk_dim);
+    }
+    FinishGather();
+  }
+  if (Lane() == 0) full.ArriveExpecting(launch.q.box_rows * kPanelWidth * tile.kPanels);
+}
+
+// No box reaches these rows, and stray bits in them would send every tile the long way.
+template <class Tile>
+__device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
+  if (first_row == Tile::kRows) return;
+#pragma unroll 1
+  for (int i = 8 * first_row + Lane(); i < 8 * Tile::kRows; i += 32) {
+    for (int panel = 0; panel < Tile::kPanels; ++panel)
+      ptx::Shared<uint4>(tile.Chunk(i / 8, 8 * panel + i % 8)) = {};
+  }
+  ptx::FenceAsyncProxy();
+  __syncwarp();
+}
+
 // Gives every lane of every block of the team the ticket that its first lane drew.
-__device__ __forceinline__ uint32_t ShareTicket(Feed<uint32_t>& tickets, uint32_t use, uint32_t drawn, int team) {
+__device__ __forceinline__ uint32_t ShareTicket(Feed<uint32_t>& tickets, uint32_t use,
+                                                uint32_t drawn, int team) {
   const uint32_t slot = use % tickets.kSlots;
-  if (blockIdx.x % team == 0) {
+  if (RankIn(team) == 0) {
     if (team > 1 && Lane() == 0) tickets.ready[slot].Send(1, tickets.values + slot, drawn);
     return __shfl_sync(kAllLanes, drawn, 0);
   }
@@ -17,31 +62,44 @@ __device__ __forceinline__ uint32_t ShareTicket(Feed<uint32_t>& tickets, uint32_
   return tickets.Read(use);
 }
 
-// Finds the work, and loads Q and K. A ticket is drawn as late as its latency allows, so that it
+// Finds the work, and loads K. A ticket is drawn as late as its latency allows, so that it
 // goes to the block that really is free first.
 template <class Layout>
 __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& shared) {
   const AttentionParams& p = launch.job.params;
-  PrefillQueue<Layout::kKeys> queue(launch.job, launch.queue, launch.tile_rows, launch.team);
-  const bool draws = Lane() == 0 && blockIdx.x % launch.team == 0;
+  PrefillQueue<Layout::kKeys> queue(launch.job, launch.queue);
+  const bool draws = Lane() == 0 && RankIn(launch.queue.team) == 0;
   uint32_t ticket = queue.FirstTicket();
-  for (uint32_t count = 0, use = 0;; ++count) {
-    {
-      const PrefillItem found = queue.Find(ticket);
-      if (Lane() == 0) shared.items.Write(count, found);
-    }
-    const PrefillItem& item = shared.items.Read(count);
-    if (item.key_tiles == 0) break;
-    shared.queries.WaitUntilEmpty(count);
-    LoadQueries(launch.job, launch.q, item, shared.Queries(count), shared.queries.Full(count));
+  bool guessing = true;
 #pragma unroll 1
-    for (int tile = 0; tile < item.key_tiles; ++tile, ++use) {
-      const KvLoad<Layout::kKeys> load(p, launch.k, item, item.first_key + tile * Layout::kKeys);
-      if (draws && tile == item.key_tiles - 1) ticket = queue.Draw();
-      shared.keys.WaitUntilEmpty(use);
-      load.Start(shared.Keys(use), p.k, p.qk_dim, shared.keys.Full(use), launch.team);
+  for (uint32_t count = 0, use = 0;;) {
+    const PrefillItem found = queue.Find(ticket);
+    if (guessing) {
+      // The previous kernel may still run, so this only warms the caches.
+      if (found.key_tiles > 0)
+        ForEachQueryBox<Layout::QueryTile::kPanels>(
+            launch, found, [&](int, int4 at) { ptx::PrefetchBox(launch.q.map, at); });
+      queue.Rewind();
+      AwaitInputs(launch.job);
+      guessing = false;
+      continue;
     }
-    ticket = ShareTicket(shared.tickets, count, ticket, launch.team);
+    shared.items.Write(count, found);
+    if (found.key_tiles == 0) break;
+    const PrefillItem& item = shared.items.Read(count);
+    BoxLoader<typename Layout::KeyTile, 2, Layout::kLatent> loader(p, item,
+                                                                   launch.pages.k.box_rows);
+#pragma unroll 1
+    for (int left = found.key_tiles; left > 0; --left, ++use) {
+      if (draws && left == 1) ticket = queue.Draw();
+      if (use == 0) shared.tiles_free.Wait(0);
+      const RingPlace at = shared.keys.At(use);
+      shared.keys.WaitUntilEmpty(at);
+      loader.LoadForTeam(shared.Keys(at), launch.pages.k, p.k, p.qk_dim, shared.keys.full[at.stage],
+                         launch.queue.team);
+      if (left > 1) loader.NextTile();
+    }
+    ticket = ShareTicket(shared.tickets, count++, ticket, launch.queue.team);
   }
   if (draws) queue.Leave();
 }
@@ -49,15 +107,35 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
 template <class Layout>
 __device__ __forceinline__ void FeedValues(const PrefillJob& launch, Layout& shared) {
   const AttentionParams& p = launch.job.params;
+#pragma unroll 1
   for (uint32_t count = 0, use = 0;; ++count) {
     const PrefillItem& item = shared.items.Read(count);
     if (item.key_tiles == 0) return;
+    BoxLoader<typename Layout::ValueTile, 2, true> loader(p, item, launch.pages.v.box_rows);
 #pragma unroll 1
-    for (int tile = 0; tile < item.key_tiles; ++tile, ++use) {
-      const KvLoad<Layout::kKeys> load(p, launch.v, item, item.first_key + tile * Layout::kKeys);
-      shared.values.WaitUntilEmpty(use);
-      load.Start(shared.Values(use), p.v, p.v_dim, shared.values.Full(use), launch.team);
+    for (int left = item.key_tiles; left > 0; --left, ++use) {
+      if (use == 0) shared.tiles_free.Wait(0);
+      const RingPlace at = shared.values.At(use);
+      shared.values.WaitUntilEmpty(at);
+      loader.LoadForTeam(shared.Values(at), launch.pages.v, p.v, p.v_dim,
+                         shared.values.full[at.stage], launch.queue.team);
+      if (left > 1) loader.NextTile();
     }
+  }
+}
+
+template <class Layout>
+__device__ __forceinline__ void FeedQueries(const PrefillJob& launch, Layout& shared) {
+#pragma unroll 1
+  for (uint32_t count = 0;; ++count) {
+    const PrefillItem& item = shared.items.Read(count);
+    if (item.key_tiles == 0) return;
+    if (count == 0) shared.tiles_free.Wait(0);
+    const RingPlace at = shared.queries.At(count);
+    if (count < Layout::kQueryStages && launch.q.box_rows > 0)
+      ClearRowsFrom(shared.Queries(at), launch.q.box_rows);
+    shared.queries.WaitUntilEmpty(at);
+    LoadQueries(launch, item, shared.Queries(at), shared.queries.full[at.stage]);
   }
 }
 

@@ -1,55 +1,59 @@
-// The sizes and the shared memory of the Hopper prefill kernel.
+// The sizes and the shared memory of the Hopper kernel.
 #pragma once
 
+#include "ropewalk/cuda/common/pipeline.cuh"
 #include "ropewalk/cuda/common/prefill_rows.cuh"
-#include "ropewalk/cuda/sm90/pipeline.cuh"
-#include "ropewalk/cuda/sm90/tensor_maps.h"
-
-#ifndef V_QREG
-#define V_QREG 0
-#endif
+#include "ropewalk/cuda/split/crew.cuh"
 
 namespace ropewalk::cuda::sm90 {
 
 struct PrefillJob {
-  BoxedTensor q, k, v;
+  BoxedTensor q, out;
+  BoxedPages pages, split_pages;
   AttentionJob job;
-  uint32_t* queue;
-  int tile_rows;  // whole tokens, where they fit
-  int team;  // blocks in a cluster: 1 or 2
+  QueuePlan queue;
+  split::Plan split;
 };
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kMathGroups = 2;
 inline constexpr int kMathWarps = 4 * kMathGroups;
 inline constexpr int kPrefillThreads = kGroupThreads * (1 + kMathGroups);
+inline constexpr int kTileBytes = 224 * 1024;
 
 template <int kDim>
 struct PrefillLayout {
+  static constexpr bool kLatent = kDim > kMaxHeadDim;  // V is the start of K
   static constexpr int kKeyDim = kDim;
-  static constexpr int kValueDim = kDim == 192 ? 128 : kDim;
-  static constexpr int kRows = 64 * kMathGroups;
-  static constexpr int kKeys = kDim == 256 ? 64 : 128;
-  static constexpr bool kQueriesInRegisters = kDim <= 128 && V_QREG;
-  static constexpr int kQueryStages = kDim <= 128 && !kQueriesInRegisters ? 2 : 1;
-  static constexpr int kKeyStages = kDim == 64 ? 4 : kQueriesInRegisters ? 3 : 2;
-  static constexpr int kValueStages = kDim == 64 ? 4 : 2;
+  static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
+  static constexpr int kRows = kLatent ? 64 : 64 * kMathGroups;
+  static constexpr int kKeys = kDim >= 256 ? 64 : 128;
+  static constexpr int kCrews = kLatent ? 1 : kMathGroups;
+  static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
+  static constexpr int kKvStages = kDim == 64 ? 4 : 2;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
   using KeyTile = Tile<kKeys, 2 * kKeyDim>;
   using ValueTile = Tile<kKeys, 2 * kValueDim>;
+  using StagingTile = Tile<16, kDim == 128 || kDim == 256 ? 256 : 128>;
+  static constexpr int kKeyStart = kQueryStages * QueryTile::kBytes;
+  static constexpr int kValueStart = kKeyStart + kKvStages * KeyTile::kBytes;
+  static constexpr int kStagingStart = kValueStart + (kLatent ? 0 : kKvStages * ValueTile::kBytes);
+  static_assert(kStagingStart + kRows / 16 * StagingTile::kBytes <= kTileBytes);
 
-  // The swizzle needs each tile at a multiple of 1,024 bytes.
-  char query_tiles[kQueryStages][QueryTile::kBytes];
-  char key_tiles[kKeyStages][KeyTile::kBytes];
-  char value_tiles[kValueStages][ValueTile::kBytes];
-  char staging_tiles[kMathWarps][StagingTile::kBytes];
+  // The crews of the split kernel use these first. The swizzle needs each tile at a multiple of
+  // 1,024 bytes.
+  char tiles[kTileBytes];
+  split::Signals crews[kCrews];
+  ptx::Barrier tiles_free;
   Ring<kQueryStages> queries;
-  Ring<kKeyStages> keys;
-  Ring<kValueStages> values;
+  Ring<kKvStages> keys, values;
   Feed<PrefillItem> items;
-  Feed<uint32_t> tickets;  // from the team's first block
+  Feed<uint32_t> tickets;            // from the team's first block
+  float2 factors[kLatent ? 32 : 1];  // of each pair of rows, between the warpgroups
 
+  // For a whole warp.
   __device__ __forceinline__ void Init(int team) {
+    if (Lane() == 0) tiles_free.Init(kMathWarps * team);
     queries.Init(kMathWarps);
     keys.Init(kMathWarps * team);
     values.Init(kMathWarps * team);
@@ -57,12 +61,27 @@ struct PrefillLayout {
     tickets.Init();
   }
 
-  __device__ __forceinline__ static uint32_t QueryOffset(uint32_t use) { return offsetof(PrefillLayout, query_tiles) + use % kQueryStages * QueryTile::kBytes; }
-  __device__ __forceinline__ static uint32_t KeyOffset(uint32_t use) { return offsetof(PrefillLayout, key_tiles) + use % kKeyStages * KeyTile::kBytes; }
-  __device__ __forceinline__ static uint32_t ValueOffset(uint32_t use) { return offsetof(PrefillLayout, value_tiles) + use % kValueStages * ValueTile::kBytes; }
-  __device__ __forceinline__ QueryTile Queries(uint32_t use) const { return {ptx::SharedAddress(this) + QueryOffset(use)}; }
-  __device__ __forceinline__ KeyTile Keys(uint32_t use) const { return {ptx::SharedAddress(this) + KeyOffset(use)}; }
-  __device__ __forceinline__ ValueTile Values(uint32_t use) const { return {ptx::SharedAddress(this) + ValueOffset(use)}; }
+  __device__ __forceinline__ static uint32_t QueryOffset(RingPlace at) {
+    return at.stage * QueryTile::kBytes;
+  }
+  __device__ __forceinline__ static uint32_t KeyOffset(RingPlace at) {
+    return kKeyStart + at.stage * KeyTile::kBytes;
+  }
+  __device__ __forceinline__ static uint32_t ValueOffset(RingPlace at) {
+    return kValueStart + at.stage * ValueTile::kBytes;
+  }
+  __device__ __forceinline__ QueryTile Queries(RingPlace at) const {
+    return {ptx::SharedAddress(tiles) + QueryOffset(at)};
+  }
+  __device__ __forceinline__ KeyTile Keys(RingPlace at) const {
+    return {ptx::SharedAddress(tiles) + KeyOffset(at)};
+  }
+  __device__ __forceinline__ ValueTile Values(RingPlace at) const {
+    return {ptx::SharedAddress(tiles) + ValueOffset(at)};
+  }
+  __device__ __forceinline__ StagingTile Staging(int warp) const {
+    return {ptx::SharedAddress(tiles) + kStagingStart + warp * StagingTile::kBytes};
+  }
 };
 
 }  // namespace ropewalk::cuda::sm90

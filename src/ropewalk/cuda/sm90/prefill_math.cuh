@@ -5,8 +5,8 @@
 // two warpgroups take turns to start theirs.
 #pragma once
 
-#include "ropewalk/cuda/ptx/wgmma.cuh"
 #include "ropewalk/cuda/sm90/prefill_layout.cuh"
+#include "ropewalk/cuda/sm90/products.cuh"
 
 namespace ropewalk::cuda::sm90 {
 
@@ -14,163 +14,179 @@ template <class T, class Layout>
 class PrefillMath {
  public:
   __device__ __forceinline__ PrefillMath(const PrefillJob& launch, Layout& shared, int warp)
-      : job_(launch.job), team_(launch.team), shared_(shared), warp_(warp),
-        base_(__shfl_sync(kAllLanes, ptx::SharedAddress(&shared) & 0x3ffff, 0)) {}
+      : launch_(launch),
+        job_(launch.job),
+        team_(launch.queue.team),
+        shared_(shared),
+        warp_(warp),
+        base_(DescriptorBase(&shared)) {}
 
   __device__ __forceinline__ void Run() {
     const PrefillItem* item = &shared_.items.Read(count_);
     if (item->key_tiles == 0) return;
-    Zero(out_);
     if (Group() == 1) PassTurn();
-    BeginItem(*item);
-    TakeTurn();
-    StartScores();
-    PassTurn();
-    ptx::WaitProducts<0>();
-    Weigh(*item);
-    PackWeights<T>(weights_, scores_);
-    while (true) {
+    const PrefillItem* previous = nullptr;
+    RowSoftmax finished;
+    Zero(out_);
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
+    // All kinds of step share this code, which then fits the instruction cache. The very first step
+    // has no weights yet, and its output is dropped.
 #pragma unroll 1
-      while (key_ != end_key_) {
-        StartStep();
-        const float2 factors = Weigh(*item);
-        FinishOutput();
-        Rescale(out_, factors);
+    for (bool begins_item = true;;) {
+      if (begins_item) BeginItem(*item);
+      TakeTurn();
+      StartScores();
+      StartOutput();
+      PassTurn();
+      ptx::WaitProducts<1>();
+      EndScores();
+      mask_.Apply(job_, *item, 16 * warp_, key_, scores_);
+      if (begins_item || !TryToWeigh()) {
+        const float2 factors = softmax_.Take(scores_, job_.scores.unit);
+        ptx::Pin(scores_);
+        FinishOutput(begins_item && previous);
         PackWeights<T>(weights_, scores_);
+        ptx::Pin(weights_);
+        if (!begins_item) {
+          Rescale(out_, factors);
+        } else if (previous) {
+          Write(*previous, finished);
+        }
       }
-      const PrefillItem* next = &shared_.items.Read(++count_);
-      if (next->key_tiles == 0) break;
-      const RowSoftmax finished = softmax_;
-      BeginItem(*next);
-      StartStep();
-      Weigh(*next);
-      FinishOutput();
-      PackWeights<T>(weights_, scores_);
-      Write(*item, finished);
-      Zero(out_);
-      item = next;
+      ++use_;
+      has_output_ = !begins_item;
+      begins_item = (key_ += kKeys) == end_key_;
+      if (!begins_item) continue;
+      previous = item;
+      finished = softmax_;
+      item = &shared_.items.Read(++count_);
+      if (item->key_tiles == 0) break;
     }
     TakeTurn();
-    ptx::BeginProducts();
-    StartOutput(use_ - 1);
+    StartOutput();
     if (Group() == 0) PassTurn();
     ptx::WaitProducts<0>();
     ptx::Pin(out_);
-    Write(*item, softmax_);
+    Write(*previous, finished);
+    ptx::WaitBoxesRead();
   }
 
  private:
   static constexpr int kKeys = Layout::kKeys;
-  static constexpr int kKeySteps = Layout::kKeyDim / 16;
 
+  __device__ __forceinline__ RingPlace QueryPlace() const { return shared_.queries.At(count_); }
+  __device__ __forceinline__ RingPlace KvPlace(uint32_t use) const { return shared_.keys.At(use); }
   __device__ __forceinline__ int Group() const { return warp_ / 4; }
-#ifdef V_NOTURN
-  __device__ __forceinline__ void TakeTurn() const {}
-  __device__ __forceinline__ void PassTurn() const {}
-#else
-  __device__ __forceinline__ void TakeTurn() const { ptx::SyncNamed(1 + Group(), 2 * kGroupThreads); }
-  __device__ __forceinline__ void PassTurn() const { ptx::ArriveNamed(2 - Group(), 2 * kGroupThreads); }
-#endif
+  __device__ __forceinline__ void TakeTurn() const {
+    ptx::SyncNamed(1 + Group(), 2 * kGroupThreads);
+  }
+  __device__ __forceinline__ void PassTurn() const {
+    ptx::ArriveNamed(2 - Group(), 2 * kGroupThreads);
+  }
 
   __device__ __forceinline__ void BeginItem(const PrefillItem& item) {
     key_ = __shfl_sync(kAllLanes, item.first_key, 0);
     end_key_ = key_ + __shfl_sync(kAllLanes, item.key_tiles, 0) * kKeys;
     mask_.Begin(job_, item, 16 * warp_);
     softmax_ = {};
-    shared_.queries.WaitUntilFull(count_);
-    if constexpr (Layout::kQueriesInRegisters) {
-#pragma unroll
-      for (int step = 0; step < kKeySteps; ++step) {
-        ptx::LoadMatrices(queries_[step], shared_.Queries(count_).Chunk(16 * warp_ + Lane() % 16, 2 * step + Lane() / 16));
-      }
-      ptx::Pin(queries_);
-      __syncwarp();
-      shared_.queries.Release(count_);
-    }
-  }
-
-  __device__ __forceinline__ void StartStep() {
-    TakeTurn();
-    StartScores();
-    StartOutput(use_ - 1);
-    PassTurn();
-    ptx::WaitProducts<1>();
-  }
-
-  template <int kStep = 0>
-  __device__ __forceinline__ void MultiplyKeys(ptx::MatrixDescriptor queries, ptx::MatrixDescriptor keys) {
-    const uint64_t b = keys.At(kStep / 4 * Layout::KeyTile::kPanelBytes + kStep % 4 * 32);
-    if constexpr (Layout::kQueriesInRegisters) {
-      ptx::Wgmma<T, kKeys, (kStep > 0), false>(scores_, queries_[kStep], b);
-    } else {
-      ptx::Wgmma<T, kKeys, (kStep > 0), false>(scores_, queries.At(kStep / 4 * Layout::QueryTile::kPanelBytes + kStep % 4 * 32), b);
-    }
-    if constexpr (kStep + 1 < kKeySteps) MultiplyKeys<kStep + 1>(queries, keys);
+    shared_.queries.WaitUntilFull(QueryPlace());
   }
 
   __device__ __forceinline__ void StartScores() {
-    shared_.keys.WaitUntilFull(use_);
-    ptx::Forget(scores_);
+    shared_.keys.WaitUntilFull(KvPlace(use_));
     ptx::Pin(out_);
-    ptx::BeginProducts();
-    MultiplyKeys(ptx::MatrixDescriptor(base_ + Layout::QueryOffset(count_) + 64 * Group() * kPanelWidth), ptx::MatrixDescriptor(base_ + Layout::KeyOffset(use_)));
-    ptx::CommitProducts();
+    const typename Layout::QueryTile queries{Varying(base_, use_) +
+                                             Layout::QueryOffset(QueryPlace())};
+    sm90::StartScores<T>(scores_, queries.From(64 * Group()),
+                         typename Layout::KeyTile{base_ + Layout::KeyOffset(KvPlace(use_))});
   }
 
-  __device__ __forceinline__ void StartOutput(uint32_t use) {
-    constexpr int kWidth = Min(Layout::kValueDim, 128);
-    constexpr int kPanelBytes = Layout::ValueTile::kPanelBytes;
-    shared_.values.WaitUntilFull(use);
-    ptx::BeginProducts();
-    const ptx::MatrixDescriptor values(base_ + Layout::ValueOffset(use), kPanelBytes);
-#pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-#pragma unroll
-      for (int feature = 0; feature < Layout::kValueDim; feature += kWidth) {
-        ptx::Wgmma<T, kWidth, true, true>(out_ + feature / 2, weights_[step], values.At(feature / 64 * kPanelBytes + step * 16 * kPanelWidth));
-      }
-    }
-    ptx::CommitProducts();
+  __device__ __forceinline__ void StartOutput() {
+    if (use_ > 0) shared_.values.WaitUntilFull(KvPlace(use_ - 1));
+    sm90::StartOutput<T>(out_, weights_,
+                         typename Layout::ValueTile{base_ + Layout::ValueOffset(KvPlace(use_ - 1))},
+                         has_output_);
   }
 
-  // Turns the finished scores into weights, and moves on to the next tile.
-  __device__ __forceinline__ float2 Weigh(const PrefillItem& item) {
+  __device__ __forceinline__ void EndScores() {
     ptx::Pin(scores_);
-    shared_.keys.ReleaseToTeam(use_++, team_);
-    if (!Layout::kQueriesInRegisters && key_ + kKeys == end_key_) shared_.queries.Release(count_);
-    mask_.Apply(job_, item, 16 * warp_, key_, scores_);
-    key_ += kKeys;
-    const float2 factors = softmax_.Take(scores_, job_.scores.unit);
-    ptx::Pin(scores_);
-    return factors;
+    shared_.keys.ReleaseToTeam(KvPlace(use_), team_);
+    if (key_ + kKeys == end_key_) shared_.queries.Release(QueryPlace());
   }
 
-  __device__ __forceinline__ void FinishOutput() {
+  // The short way, with no search for the top score. It leaves the scores as they are, in case it
+  // fails.
+  __device__ __forceinline__ bool TryToWeigh() {
+    // These are weighed while the tensor cores still read the old weights.
+    constexpr int kEarly = kKeys / 32;
+    RowSoftmax::Tally tally = softmax_.Attempt(job_.scores.unit);
+    const auto weigh_pair = [&](int i) {
+      const float low = tally.Weigh(scores_[2 * i], 2 * i);
+      return Pack<T>(low, tally.Weigh(scores_[2 * i + 1], 2 * i + 1));
+    };
+    uint32_t early[kEarly][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kEarly; ++i) early[i / 4][i % 4] = weigh_pair(i);
+    ptx::Pin(early);
+    FinishOutput(true);
+    // ptxas would drop a plain copy, and then make the products wait for each other.
+    const uint32_t zero = team_ >> 2;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i)
+      weights_[i / 4][i % 4] = i < 4 * kEarly ? early[i / 4][i % 4] | zero : weigh_pair(i);
+    ptx::Pin(weights_);
+    return softmax_.Accept(tally);
+  }
+
+  __device__ __forceinline__ void FinishOutput(bool release) {
     // This barrier has passed already, but its loop stops ptxas from waiting before the softmax.
-#ifndef V_NOFENCE
-    shared_.values.WaitUntilFull(use_ - 2);
-#endif
+    shared_.tiles_free.Wait(0);
     ptx::WaitProducts<0>();
     ptx::Pin(out_);
     ptx::Pin(weights_);
-    shared_.values.ReleaseToTeam(use_ - 2, team_);
+    if (release) shared_.values.ReleaseToTeam(KvPlace(use_ - 1), team_);
   }
 
   __device__ __forceinline__ void Write(const PrefillItem& item, const RowSoftmax& softmax) {
-    WriteRows<T>(job_, item, 16 * warp_, softmax, out_, {ptx::SharedAddress(shared_.staging_tiles[warp_])});
+    const auto staging = shared_.Staging(warp_);
+    const int row = 16 * warp_;
+    const float2 factors = FinishRows(job_, item, row, softmax);
+    const bool boxed = launch_.out.box_rows > 0 && item.first_row + row + 16 <= item.end_row;
+#pragma unroll
+    for (int first = 0; first < Layout::kValueDim; first += 64 * staging.kPanels) {
+      ptx::WaitBoxesRead();
+      __syncwarp();
+      ptx::Pin(out_);
+      StageRows<T>(staging, out_ + first / 2, factors);
+      if (!boxed) {
+        CopyRowsOut(job_, item, row, staging, first);
+        continue;
+      }
+      ptx::FenceAsyncProxy();
+      __syncwarp();
+      const PackedRow to = Unpack(job_, item.entry, item.kv_head, item.first_row + row);
+      if (!ptx::ElectOne()) continue;
+#pragma unroll
+      for (int panel = 0; panel < staging.kPanels; ++panel) {
+        ptx::StoreBox(launch_.out.map, {first + 64 * panel, to.head, to.token, 0},
+                      staging.address + panel * staging.kPanelBytes);
+      }
+    }
   }
 
+  const PrefillJob& launch_;
   const AttentionJob& job_;
   const int team_;
   Layout& shared_;
   const int warp_;  // among the math warps
-  const uint32_t base_;  // of shared memory, in a form that the compiler keeps in a uniform register
+  const uint32_t base_;
   uint32_t count_ = 0;  // items
-  uint32_t use_ = 0;  // tiles
+  uint32_t use_ = 0;    // tiles
   int key_, end_key_;
+  bool has_output_ = false;  // for the item that `weights_` belong to
   RowMask<kKeys> mask_;
   RowSoftmax softmax_;
-  uint32_t queries_[kKeySteps][4];
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
   float out_[Layout::kValueDim / 2];

@@ -1,4 +1,4 @@
-// The result of some of a unit's pieces, and how it travels between thread blocks.
+// The result of some of a unit's pieces, and how it travels between crews.
 //
 // A mailbox holds all ones until it is written, a NaN that no arithmetic produces. So the data is
 // its own signal, with no fence or counter, and the reader puts the ones back.
@@ -7,16 +7,16 @@
 #include "ropewalk/cuda/common/elements.cuh"
 #include "ropewalk/cuda/common/softmax.cuh"
 #include "ropewalk/cuda/ptx/memory.cuh"
-#include "ropewalk/cuda/sm80/split_schedule.cuh"
+#include "ropewalk/cuda/split/schedule.cuh"
 
-namespace ropewalk::cuda::sm80 {
+namespace ropewalk::cuda::split {
 
 // A thread's share of one block of 8 rows. Lane 4g + t holds rows 2t and 2t + 1; `values[i]` holds
 // two of the features of the warp's i-th 16, each for both rows.
 template <int kFragments>
 struct Partial {
-  static constexpr int kValueWords = kFragments * kSplitThreads;
-  static constexpr int kMailboxWords = kValueWords + 4 * kSplitWarps;
+  static constexpr int kValueWords = kFragments * kThreads;
+  static constexpr int kMailboxWords = kValueWords + 4 * kWarps;
 
   Softmax rows[2];
   float values[kFragments][4] = {};
@@ -36,10 +36,12 @@ struct Partial {
   __device__ __forceinline__ void Post(float4* mailbox) const {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      ptx::StoreRelaxed(mailbox + ValueWord(i), {values[i][0], values[i][1], values[i][2], values[i][3]});
+      ptx::StoreRelaxed(mailbox + ValueWord(i),
+                        {values[i][0], values[i][1], values[i][2], values[i][3]});
     }
     if (Lane() < 4) {
-      ptx::StoreRelaxed(mailbox + RowsWord(), {rows[0].reference, rows[0].sum, rows[1].reference, rows[1].sum});
+      ptx::StoreRelaxed(mailbox + RowsWord(),
+                        {rows[0].reference, rows[0].sum, rows[1].reference, rows[1].sum});
     }
   }
 
@@ -59,27 +61,31 @@ struct Partial {
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) top = max(top, __float_as_uint(values[i / 4][i % 4]));
 #pragma unroll
-    for (const Softmax& row : rows) top = max(top, max(__float_as_uint(row.reference), __float_as_uint(row.sum)));
+    for (const Softmax& row : rows)
+      top = max(top, max(__float_as_uint(row.reference), __float_as_uint(row.sum)));
     return top != ~0u;
   }
 
   __device__ __forceinline__ static void Empty(float4* mailbox) {
     const float ones = __uint_as_float(~0u);
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) ptx::StoreRelaxed(mailbox + ValueWord(i), {ones, ones, ones, ones});
+    for (int i = 0; i < kFragments; ++i)
+      ptx::StoreRelaxed(mailbox + ValueWord(i), {ones, ones, ones, ones});
     if (Lane() < 4) ptx::StoreRelaxed(mailbox + RowsWord(), {ones, ones, ones, ones});
   }
 
-  // Folds in `count` pieces from other blocks, kBatch loads at a time. Lane i gives the mailbox of
+  // Folds in `count` pieces from other crews, kBatch loads at a time. Lane i gives the mailbox of
   // piece i. Lanes whose rows do not exist only keep step.
   template <int kBatch>
-  __device__ __forceinline__ void Collect(float4* mailboxes, int lane_mailbox, int count, bool has_rows, float unit) {
+  __device__ __forceinline__ void Collect(float4* mailboxes, int lane_mailbox, int count,
+                                          bool has_rows, float unit) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
       Partial pieces[kBatch];
       uint32_t words[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) words[i] = __shfl_sync(kAllLanes, lane_mailbox, first + i) * kMailboxWords;
+      for (int i = 0; i < kBatch; ++i)
+        words[i] = __shfl_sync(kAllLanes, lane_mailbox, first + i) * kMailboxWords;
       const int wanted = has_rows ? count - first : 0;
       for (bool arrived = false; !arrived; arrived = __all_sync(kAllLanes, arrived)) {
 #pragma unroll
@@ -90,21 +96,23 @@ struct Partial {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) arrived &= pieces[i].Arrived();
       }
+// Folding an empty piece changes nothing.
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) Fold(pieces[i], unit);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i < wanted) {
-          Fold(pieces[i], unit);
-          Empty(mailboxes + words[i]);
-        }
+        if (i < wanted) Empty(mailboxes + words[i]);
       }
     }
   }
 
  private:
   __device__ __forceinline__ static int ValueWord(int i) {
-    return i * kSplitThreads + threadIdx.x % 4 * (kSplitThreads / 4) + threadIdx.x / 4;
+    return i * kThreads + CrewThread() % 4 * (kThreads / 4) + CrewThread() / 4;
   }
-  __device__ __forceinline__ static int RowsWord() { return kValueWords + threadIdx.x / 32 * 4 + threadIdx.x % 4; }
+  __device__ __forceinline__ static int RowsWord() {
+    return kValueWords + CrewThread() / 32 * 4 + CrewThread() % 4;
+  }
 };
 
-}  // namespace ropewalk::cuda::sm80
+}  // namespace ropewalk::cuda::split

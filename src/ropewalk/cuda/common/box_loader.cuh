@@ -1,0 +1,210 @@
+// How one warp fills tiles of K or V: by Hopper's copy engine wherever a box fits, and by gathering
+// rows elsewhere.
+#pragma once
+
+#include "ropewalk/cuda/common/addressing.cuh"
+#include "ropewalk/cuda/common/tensor_maps.h"
+#include "ropewalk/cuda/common/tile.cuh"
+#include "ropewalk/cuda/ptx/tensor_copy.cuh"
+
+namespace ropewalk::cuda {
+
+// The keys of one KV head that a piece of work reads.
+struct KeyStream {
+  Entry entry;
+  int kv_head;
+  int first_key;    // of the first tile; where a box begins in the page list, so maybe below 0
+  int key_tiles;    // at least 1; 0 when the work has run out
+  KeyRange loaded;  // keys outside are hidden from all rows, and may hold anything
+};
+
+template <int kAlignment>
+__device__ __forceinline__ int AlignKeyDown(const Entry& entry, int key) {
+  return key - static_cast<uint32_t>(key + entry.keys.gap) % kAlignment;
+}
+
+// For tiles that the tensor cores read straight from shared memory.
+__device__ __forceinline__ void FinishGather() {
+  ptx::CommitCopies();
+  ptx::WaitCopies<0>();
+  ptx::FenceAsyncProxy();
+  __syncwarp();
+}
+
+// Walks a stream's tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
+// that are not loaded become zeros; otherwise their rows hold anything.
+template <class Tile, int kElementBytes, bool kZeroFill>
+class BoxLoader {
+  static constexpr int kKeys = Tile::kRows;
+
+ public:
+  __device__ __forceinline__ BoxLoader(const AttentionParams& p, const KeyStream& stream,
+                                       int box_rows)
+      : p_(p), stream_(stream), box_rows_(ptx::kHopper ? box_rows : 0), shift_(Shift(box_rows_)) {
+    Restart();
+  }
+
+  __device__ __forceinline__ void Restart() {
+    key_ = stream_.first_key;
+    lane_ = 0;
+    LookUp();
+  }
+
+  // Best called before the wait for a free stage, which then hides the load of the page ids.
+  __device__ __forceinline__ void NextTile() {
+    key_ += kKeys;
+    if ((lane_ += Boxes()) < 32) return;
+    lane_ = 0;
+    LookUp();
+  }
+
+  // Whether this lane's page is still the one that the table names.
+  __device__ __forceinline__ bool IsCurrent() const {
+    return !p_.table.paged || !(boxed_ >> Lane() & 1) || PageAt(p_.table, listed_) == slot_.page;
+  }
+
+  // Calls `copy(offset in the tile, coordinates)` in one lane for each of this block's boxes. The
+  // blocks of a team take turns.
+  template <int kTeam, class Copy>
+  __device__ __forceinline__ void ForEachBox(bool all_panels, Copy copy) const {
+    if constexpr (ptx::kHopper) {
+      constexpr int kBatch = Min(4, kKeys / 16 / kTeam);
+      const int kv_head = stream_.kv_head;
+      const unsigned boxes = OfTile(boxed_);
+#pragma unroll 1
+      for (int first = blockIdx.x % kTeam; boxes >> first; first += kBatch * kTeam) {
+        Slot slots[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int lane = lane_ + first + i * kTeam;
+          slots[i] = {__shfl_sync(kAllLanes, slot_.page, lane),
+                      __shfl_sync(kAllLanes, slot_.index, lane)};
+        }
+        if (!ptx::ElectOne()) continue;
+        // Whole bands are the rule for tiles that have them.
+#pragma unroll Tile::kBandRows == kKeys ? Tile::kPanels : 1
+        for (int panel = 0; panel < (all_panels ? 1 : Tile::kPanels); ++panel) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const int box = first + i * kTeam;
+            if (boxes >> box & 1)
+              copy(Tile::RowOffset(box << shift_) + panel * Tile::kPanelBytes,
+                   int4{panel * kPanelWidth / kElementBytes, slots[i].index, kv_head,
+                        slots[i].page});
+          }
+        }
+      }
+    }
+  }
+
+  // Fills a tile that warps read with ordinary loads.
+  __device__ __forceinline__ void Load(Tile tile, const BoxedTensor& tensor,
+                                       const Pages<const void>& pages, int dim, ptx::Barrier& full,
+                                       ptx::Reuse reuse) const {
+    ForEachBox<1>(tensor.all_panels, [&](uint32_t offset, int4 at) {
+      ptx::CopyBox(tile.address + offset, tensor.map, at, full, reuse);
+    });
+    if (OfTile(gathered_)) {
+      Gather(tile, pages, dim);
+      full.AwaitCopies();
+      __syncwarp();
+    }
+    Announce(full);
+  }
+
+  // Fills a tile for Hopper's tensor cores, in each block of the team.
+  __device__ __forceinline__ void LoadForTeam(Tile tile, const BoxedTensor& tensor,
+                                              const Pages<const void>& pages, int dim,
+                                              ptx::Barrier& full, int team) const {
+    if (team == 1) {
+      ForEachBox<1>(false, [&](uint32_t offset, int4 at) {
+        ptx::CopyBox(tile.address + offset, tensor.map, at, full, ptx::Reuse::kNormal);
+      });
+    } else {
+      ForEachBox<2>(false, [&](uint32_t offset, int4 at) {
+        ptx::CopyBoxToPair(tile.address + offset, tensor.map, at, full);
+      });
+    }
+    if (OfTile(gathered_)) {
+      Gather(tile, pages, dim);
+      FinishGather();
+    }
+    Announce(full);
+  }
+
+ private:
+  __device__ __forceinline__ static int Shift(int box_rows) {
+    return box_rows ? __ffs(box_rows) - 1 : 4;
+  }
+  __device__ __forceinline__ int Boxes() const { return kKeys >> shift_; }
+  __device__ __forceinline__ unsigned OfTile(unsigned boxes) const {
+    return boxes >> lane_ & (1u << Boxes()) - 1;
+  }
+
+  __device__ __forceinline__ void LookUp() {
+    const KeyList keys = stream_.entry.keys;
+    const int begin = key_ + (Lane() << shift_), end = begin + (1 << shift_);
+    const KeyRange used{max(begin, stream_.loaded.begin), min(end, stream_.loaded.end)};
+    const bool unused = used.begin >= used.end;
+    const bool straight = keys.gap == 0 || used.begin >= keys.sink_tokens;
+    const bool copied =
+        box_rows_ && !unused && straight && (!kZeroFill || used.end - used.begin == end - begin);
+    // A box outside the tensor gives zeros.
+    const bool zeroed = box_rows_ && unused && kZeroFill;
+    slot_ = {0, -kKeys};
+    if (copied) {
+      slot_ = ListedSlot(p_.table, keys, used.begin);
+      slot_.index -= used.begin - begin;
+      listed_ = slot_.page;
+      if (p_.table.paged) slot_.page = PageAt(p_.table, listed_);
+    }
+    boxed_ = __ballot_sync(kAllLanes, copied || zeroed);
+    gathered_ = __ballot_sync(kAllLanes, !copied && !zeroed && (kZeroFill || !unused));
+  }
+
+  __device__ __forceinline__ void Announce(ptx::Barrier& full) const {
+    if (Lane() == 0)
+      full.ArriveExpecting((__popc(OfTile(boxed_)) << shift_) * kPanelWidth * Tile::kPanels);
+  }
+
+  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages, int dim) const {
+    // FP8 rows may be aligned to 8 bytes only.
+    const bool narrow =
+        kElementBytes == 1 && (reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride |
+                               pages.head_stride | pages.slot_stride |
+                               dim) % kChunkBytes !=
+                                  0;
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += 32) {
+      const unsigned wanted =
+          __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
+      if (!wanted) continue;
+      const int key = key_ + first + Lane();
+      const bool loaded = stream_.loaded.Holds(key);
+      const char* source = loaded ? SlotSource(pages, Locate(p_.table, stream_.entry.keys, key),
+                                               stream_.kv_head, kElementBytes)
+                                  : nullptr;
+#pragma unroll 1
+      for (int row = 0; row < 32; row += 8) {
+        if (!(wanted >> row & 1)) continue;
+        if (narrow) {
+          GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row);
+        } else {
+          GatherRows<8>(tile, first + row, source, kElementBytes * dim, row);
+        }
+      }
+    }
+  }
+
+  const AttentionParams& p_;
+  const KeyStream& stream_;
+  const int box_rows_;
+  const int shift_;  // from boxes to rows
+  int key_;          // the tile's first
+  int lane_;         // that holds the tile's first box
+  Slot slot_;
+  int listed_;  // where the page's id is
+  unsigned boxed_, gathered_;
+};
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,81 @@
+// Attention for entries with few rows, such as decode: one persistent launch that reads each key
+// once, at the speed of memory.
+#pragma once
+
+#include "ropewalk/cuda/attention_kernels.h"
+#include "ropewalk/cuda/common/scratch.h"
+#include "ropewalk/cuda/split/feeder.cuh"
+#include "ropewalk/cuda/split/math.cuh"
+
+namespace ropewalk::cuda::split {
+
+struct SplitJob {
+  BoxedPages pages;
+  AttentionJob job;
+  Plan plan;
+};
+
+inline constexpr int kCrewThreads = kThreads + 32;
+
+template <class Shape>
+inline constexpr int kMaxCrews = Shape::kLatent ? 1 : 2;  // in a thread block
+
+template <class Shape>
+__global__ void __launch_bounds__(kMaxCrews<Shape>* kCrewThreads, 1)
+    SplitKernel(const __grid_constant__ SplitJob launch) {
+  extern __shared__ __align__(1024) char split_shared[];
+  const int crews = blockDim.x / kCrewThreads;
+  const int warp = Warp();
+  const bool feeds = warp >= kWarps * crews;
+  auto* signals = reinterpret_cast<Signals*>(split_shared + crews * launch.plan.crew_bytes);
+  const auto crew = Crew<Shape>::Of(launch.job, launch.plan, signals, split_shared,
+                                    feeds ? warp - kWarps * crews : warp / kWarps, crews);
+  if (feeds) {
+    crew.signals.Init();
+    ptx::FenceAsyncProxy();
+  } else {
+    Prepare(launch.job, launch.pages);
+  }
+  __syncthreads();
+  if (feeds) {
+    FeedCrew<true>(crew, launch.pages);
+  } else {
+    AwaitInputs(launch.job);
+    Compute<Shape, !Shape::kFp8 && !Shape::kLatent>(crew);
+  }
+  EndAttention(launch.job);
+}
+
+template <class Shape>
+void LaunchShape(const AttentionJob& job, Stream stream) {
+  const Card& card = CardOf(stream.device);
+  const Bounds<Shape> bounds(job);
+  const int shared_bytes = card.shared_bytes_per_block / kMaxCrews<Shape> - sizeof(Signals) - 1024;
+  const bool roomy = bounds.Stages(shared_bytes) >= 2;
+  const int crew_bytes = roomy ? shared_bytes : card.shared_bytes_per_block - sizeof(Signals);
+  // A block of one crew leaves room for the next launch to move in early.
+  const int crews =
+      roomy && bounds.pieces > card.multiprocessors && Tune("CREWS", 2) > 1 ? kMaxCrews<Shape> : 1;
+  const int blocks = job.role == Role::kIdleFollower
+                         ? kIdleBlocks
+                         : static_cast<int>(Min<int64_t>(
+                               card.multiprocessors, bounds.pieces + job.params.num_entries - 1));
+  const Kernel kernel(SplitKernel<Shape>, stream, crews * kCrewThreads,
+                      crews * (bounds.CrewBytes(crew_bytes) + sizeof(Signals)));
+  const Scratch scratch(stream, bounds.MailboxBytes(blocks * crews));
+  const SplitJob launch{
+      UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Boxes(job) : BoxedPages{},
+      job, bounds.PlanFor(job, scratch.mailboxes(), blocks * crews, crew_bytes)};
+  kernel.Launch(blocks, &launch);
+}
+
+template <DType kType, int kDim>
+void Launch(const AttentionJob& job, Stream stream) {
+#ifndef V_NOFP8
+  if (job.params.kv_dtype == DType::kFloat8E4M3)
+    return LaunchShape<Shape<Element<kType>, true, kDim>>(job, stream);
+#endif
+  LaunchShape<Shape<Element<kType>, false, kDim>>(job, stream);
+}
+
+}  // namespace ropewalk::cuda::split
