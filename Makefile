@@ -28,13 +28,17 @@ TVM_FFI := $(shell grep -o -m1 'apache-tvm-ffi==[0-9a-z.]*' pyproject.toml)
 # One build tree serves the package and ctest, so nothing is compiled twice.
 INSTALL = $(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD)
 
-.PHONY: run test lint format test-install sanitize clean
+.PHONY: run test test-cpp test-python lint format test-install sanitize clean
 
 run: $(BUILD)/for-run
 	$(BIN)/ropewalk generate "$$MODEL" "$$PROMPT"
 
-test: $(BUILD)/for-test lint
+test: test-cpp test-python lint
+
+test-cpp: $(BUILD)/for-test
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-python: $(BUILD)/for-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: $(BUILD)/for-test
