@@ -60,6 +60,29 @@ def test_far_pages_give_the_bits_of_page_0(device, huge):
             assert_same_bits(result, wanted, f"on page {page}, the result")
 
 
+@pytest.mark.parametrize("page", [131072, 262144])
+def test_the_caches_slots_reach_far_pages(device, huge, page):
+    rng, slot = np.random.default_rng(0), ropewalk._library.function
+    q, k, v = (to_torch(normal(rng, (16, heads, 128), "float16"), device) for heads in (16, 4, 4))
+    pool, kv = huge.view(-1, 2, 4, 16, 128), torch.stack([k, v])
+    pool[page : page + 3] = pool[:3] = np.nan  # where an offset that wraps would land
+    slots, one = torch.arange(16, dtype=torch.int32, device=device), to_torch([0, 1], device)
+
+    slot("append")(pool, k, v, 16 * page + slots)
+    slot("copy_page")(pool, page, page + 1, 16)
+    slot("compact")(pool, 16 * one, torch.stack([slots, slots + 16]) + 16 * (page + 1), 1)
+    assert_same_bits(pool[page + 2], kv.transpose(1, 2))
+    gathered = torch.empty_like(kv)
+    slot("debug_get_kv")(pool, 16 * (page + 2) + slots, gathered[:1], gathered[1:], 0)
+    assert_same_bits(gathered, kv)
+
+    out, lse = torch.empty_like(q[:1]), q.new_empty(1, 16, dtype=torch.float32)
+    table = one, one[1:] * page, one[1:] * 16, one[:1], one[1:] * 15
+    slot("decode")(q[:1], pool, *table, out, lse, 0, 1.0, 1e4, 128**-0.5)
+    expected = reference.attention(*map(to_numpy, (q[:1], k, v)))
+    reference.assert_attention_close(out, expected, "float16")
+
+
 def test_every_tensor_may_span_more_than_32_bits(device, huge):
     """Spreads the rows of one tensor at a time over the whole 8 GiB."""
     for name, call in CALLS.items():

@@ -73,7 +73,7 @@ void CheckPagedKeys(const PageTable& table, int entries) {
   for (int entry = 0; entry < entries; ++entry) {
     const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
     CheckElement({"last_page_len", table.last_page_len}, entry, pages.size > 0 ? 1 : 0,
-                 table.page_size, "the page size");
+                 table.page_size, "a full page counts the page size; an empty entry lists no page");
     if (pages.size == 0) continue;
     const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[entry];
     CheckLength(indptr, entry, slots);
