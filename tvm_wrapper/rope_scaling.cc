@@ -120,7 +120,9 @@ class ScalingDict {
     if (Has(key)) return Find(key);
     const bool is_length = std::string_view(key).ends_with(kLength);
     Refuse("rope_scaling of type " + Type() + " lacks the key \"" + key + "\"" +
-           (is_length ? "; copy it into the dict from the top level of config.json" : ""));
+           (is_length ? ", which config.json keeps at its top level; pass "
+                        "config | config[\"rope_scaling\"]"
+                      : ""));
   }
 
   ffi::json::Object entries_;

@@ -88,6 +88,8 @@ def make_sequences(case, seed=0):
 
 def expected_for(case, sequences):
     k_scale, v_scale = FP8_SCALES.values() if case.fp8 else (1, 1)
+    if case.layout == "mla":
+        v_scale = k_scale
     return reference.concatenate(
         reference.attention(
             q,
@@ -213,7 +215,8 @@ class Batch:
         case = self.case
         options = {"causal": case.causal, "sm_scale": case.sm_scale}
         if case.layout == "mla":
-            return options | {"v_head_dim": case.value_dim}
+            kv_scale = FP8_SCALES["k_scale"] if case.fp8 else None
+            return options | {"v_head_dim": case.value_dim, "kv_scale": kv_scale}
         options |= {"window": case.window, "soft_cap": case.soft_cap}
         if case.sinks:
             options["sinks"] = to_torch(case.sink_logits, self.device)

@@ -1,8 +1,9 @@
-"""Faults that other libraries have shipped, each with its right value, at each direct function.
+"""Faults that other libraries have shipped, each with its right value, at each entry point.
 
 Other files hold the rest: offsets past 32 bits (test_large), streams, devices and graphs
 (test_graphs_and_streams), torch.compile (test_torch_ops), batch dependence (test_same_bits), YaRN
-(test_rope_scaling) and `byte_offset` (test_tensor_kinds).
+(test_rope_scaling) and `byte_offset` (test_tensor_kinds). Through TVM's cache, see also
+test_cache_slots, test_cache_histories and test_cache_traps.
 """
 
 import numpy as np
@@ -109,6 +110,16 @@ def test_fp8_scales_count(device, layout, dtype, rows):
     assert_about(out, 0.731059, dtype)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[1:])
+@few_and_many_rows
+def test_the_fp8_scale_counts_in_mla(device, dtype, rows):
+    case = Case((), "mla", dtype, (2, 1), v_dim=8, fp8=True, causal=False, sm_scale=1.0)
+    q, latent = np.zeros((rows, 2, 64)), np.zeros((2, 1, 64))
+    q[..., 0], latent[1] = 1, 4
+    out, _ = Batch(case, device, [sequence_of(case, q, latent, latent)]).run(kv_scale=0.25)
+    assert_about(out, 0.731059, dtype)
+
+
 @every_layout
 @every_dtype
 @few_and_many_rows
@@ -136,6 +147,21 @@ def test_rope_is_precise_at_a_far_position(device):
         pairs = [to_torch([[[1, 0]]], device, "float32") for _ in range(2)]
         for result in rotate(*pairs) or pairs:
             np.testing.assert_allclose(to_float64(result)[0, 0], [-0.81798, -0.57524], atol=2e-5)
+
+
+def test_the_caches_slots_are_precise_at_a_far_position(device):
+    position, starts = to_torch([131071], device), to_torch([0, 1], device)
+    qkv = to_torch(np.eye(8)[[0, 0, 0]][None], device, "float32")
+    q, k, v = qkv.new_empty(3, 1, 1, 8)
+    ropewalk._library.function("split_rotary")(qkv, position, q, k, v, 1)
+    for result in (q, k):
+        np.testing.assert_allclose(to_float64(result)[0, 0, ::4], [-0.81798, -0.57524], atol=2e-5)
+    # Inline, the score against the same vector at position 0 is the cosine.
+    keys, lse = (qkv[:, 1:2], qkv[:, 2:], starts), qkv.new_empty(1, 1)
+    options = 1, 1, 1.0, 1e4, 1.0
+    ragged = ropewalk._library.function("ragged")
+    ragged(qkv[:, :1], starts, *keys, position, starts[:1], v, lse, *options)
+    np.testing.assert_allclose(to_float64(lse) * np.log(2), -0.81798, atol=1e-4)
 
 
 @pytest.mark.parametrize("stored", ["float16", FP8])

@@ -43,6 +43,9 @@ FROM_MLC = {"gptj": {"rope_type": "gptj"}, "llama4": {"rope_type": "llama4", **B
 SCALINGS = FROM_TRANSFORMERS | FROM_MLC
 # Around the length at which dynamic and longrope change.
 HIGHEST_POSITIONS = [4095, 4096, 1_000_000]
+CACHE = {"num_layers": 1, "num_qo_heads": 1, "num_kv_heads": 1, "head_dim": DIM, "device": "cpu"}
+CACHE |= {"max_batch_size": 1, "max_total_seq_len": 16, "prefill_chunk_size": 16}
+CACHE |= {"dtype": "float32", "rope_mode": "normal"}
 
 
 def rotate(device, x, positions, scaling, **settings):
@@ -146,6 +149,44 @@ def test_spellings_that_mean_the_same(scaling, same):
         assert_same_bits(cos_and_sin("cpu", [9000], scaling), cos_and_sin("cpu", [9000], same))
 
 
+@pytest.mark.parametrize("highest", [4095, 4096])
+def test_a_config_merged_with_its_dict_follows_transformers(highest):
+    """As in Phi-4-mini, the lengths, theta and the rotary part lie outside the dict."""
+    from transformers import Phi3Config
+    from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
+
+    factors = {name: LONGROPE[name][:24] for name in ("short_factor", "long_factor")}
+    config = {"hidden_size": DIM, "num_attention_heads": 1, "model_type": "phi3", **LENGTHS}
+    config |= {"rope_theta": 5e4, "partial_rotary_factor": 0.75}
+    config["rope_scaling"] = {"type": "longrope", **factors}
+    embedding = Phi3RotaryEmbedding(Phi3Config.from_dict(copy.deepcopy(config)))
+    cos, sin = embedding(torch.ones(1), torch.tensor([[1, highest]]))
+    ours = cos_and_sin("cpu", [1, highest], config | config["rope_scaling"], 48)
+    np.testing.assert_allclose(ours[0], torch.cat([cos[0, 0, :24], sin[0, 0, :24]]), rtol=3e-6)
+
+
+def test_dynamic_without_a_length_serves_the_models_context_and_says_so():
+    bare = {"type": "dynamic", "factor": 2.0}
+    with pytest.warns(UserWarning, match="cos_sin_cache: .* nothing is scaled"):
+        table = ropewalk.cos_sin_cache(DIM, 4096, rope_scaling=bare)
+    assert_same_bits(table, ropewalk.cos_sin_cache(DIM, 4096, rope_scaling=SCALINGS["dynamic"]))
+
+    with pytest.warns(UserWarning, match="create_paged_kv_cache: .* nothing is scaled"):
+        cache = ropewalk.KVCache.create(**CACHE, rope_scaling=bare)
+    qkv, results = normal(np.random.default_rng(0), (9, 3, DIM), "float32"), []
+    for each in (cache, ropewalk.KVCache.create(**CACHE, rope_scaling=SCALINGS["dynamic"])):
+        each.add(0)
+        with each.step([0], [9]):
+            results.append(each.attention(0, qkv))
+    assert_same_bits(*results)
+
+    # These ask for the frequencies of a given length, which cannot be known.
+    with pytest.raises(ValueError, match='lacks the key "max_position_embeddings"'):
+        ropewalk.KVCache.create(**CACHE, rope_scaling=bare, rope_scaling_length=9000)
+    with pytest.raises(ValueError, match='lacks the key "max_position_embeddings"'):
+        cos_and_sin("cpu", [9000], bare)
+
+
 def test_a_dict_changed_between_calls_is_read_again():
     scaling = copy.deepcopy(LONGROPE)
     before = cos_and_sin("cpu", [5], scaling)
@@ -167,7 +208,10 @@ def without(scaling, *keys):
         ({"factor": 2.0}, 'lacks "rope_type"'),
         ({"full_attention": YARN}, "pass the dict of one layer type"),
         ({"type": "linear"}, 'linear lacks the key "factor"'),
-        ({"type": "dynamic", "factor": 2.0}, '"max_position_embeddings"; copy it into the dict'),
+        (
+            without(LONGROPE, *LENGTHS),
+            '"original_max_position_embeddings", which config.json keeps',
+        ),
         (without(SCALINGS["llama3"], "low_freq_factor"), 'lacks the key "low_freq_factor"'),
         (without(YARN, "factor"), 'lacks the key "factor"'),
         (without(YARN, *LENGTHS), 'lacks the key "original_max_position_embeddings"'),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .dispatch import operators_for
+from .peer_forms import Scale, float32_sinks, scale_value, scale_values
 from .tensors import Tensor, as_kind_of, empty_lse
 
 Pages = Tensor | tuple[Tensor, Tensor]
@@ -40,13 +41,14 @@ def ragged_attention(
         sm_scale: Multiplies the scores; by default ``1 / sqrt(D)``.
         window: A row looks back over this many keys, its own included.
         soft_cap: Scores become ``soft_cap * tanh(score / soft_cap)``.
-        sinks: float32 ``[Hq]``: a logit that joins the softmax of each head but has no value.
+        sinks: ``[Hq]``: a logit that joins the softmax of each head but has no value.
         out: ``[tokens, Hq, Dv]``, to write the result into.
         return_lse: Also return the base-2 log-sum-exp, float32 ``[tokens, Hq]``.
 
     Returns:
         ``out``, or ``(out, lse)``. A row that sees no key is 0, with an LSE of ``-inf``.
     """
+    sinks = None if sinks is None else float32_sinks(sinks)
     inputs = q, k, v, q_indptr, kv_indptr, causal, sm_scale, window, soft_cap, sinks
     if out is not None:
         return _into(operators_for(q).ragged_attention_out, inputs, out, return_lse)
@@ -69,8 +71,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> Any:
     """Decode, prefill or any mix of them over a paged cache that already holds the new tokens.
 
@@ -87,7 +89,9 @@ def paged_attention(
     """
     pages, v_pages = _split("paged_attention", pages)
     keys = pages, v_pages, page_indptr, page_indices, last_page_len
-    inputs = q, q_indptr, *keys, causal, sm_scale, window, soft_cap, sinks, k_scale, v_scale
+    sinks = None if sinks is None else float32_sinks(sinks)
+    scales = scale_values("paged_attention", k_scale, v_scale)
+    inputs = q, q_indptr, *keys, causal, sm_scale, window, soft_cap, sinks, *scales
     if out is not None:
         return _into(operators_for(q).paged_attention_out, inputs, out, return_lse)
     results = operators_for(q).paged_attention(*inputs, return_lse)
@@ -107,15 +111,18 @@ def mla_attention(
     sm_scale: float | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
+    kv_scale: Scale = None,
 ) -> Any:
     """:func:`paged_attention` for multi-head latent attention, in its absorbed form.
 
     ``q`` is ``[tokens, H, D]`` and ``pages`` is ``[P, S, D]``. All heads share one key, the whole
     row, and one value, its first ``v_head_dim`` features. ``sm_scale`` defaults to ``1 / sqrt(D)``;
-    DeepSeek's models need that of their uncompressed head size, so pass it.
+    DeepSeek's models need that of their uncompressed head size, so pass it. ``kv_scale``
+    multiplies the stored rows: it is the ``k_scale`` that FP8 pages were appended with.
     """
     keys = pages, page_indptr, page_indices, last_page_len
-    inputs = q, q_indptr, *keys, v_head_dim, causal, sm_scale
+    kv_scale = scale_value("mla_attention", "kv_scale", kv_scale)
+    inputs = q, q_indptr, *keys, v_head_dim, causal, sm_scale, kv_scale
     if out is not None:
         return _into(operators_for(q).mla_attention_out, inputs, out, return_lse)
     results = operators_for(q).mla_attention(*inputs, return_lse)
@@ -131,8 +138,8 @@ def append_paged_kv(
     page_indices: Tensor,
     last_page_len: Tensor,
     *,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> None:
     """Stores new tokens as the last keys of their entries. The page table already counts them.
 
@@ -142,7 +149,8 @@ def append_paged_kv(
     """
     pages, v_pages = _split("append_paged_kv", pages)
     table = page_indptr, page_indices, last_page_len
-    operators_for(k).append_paged_kv(k, v, append_indptr, pages, v_pages, *table, k_scale, v_scale)
+    scales = scale_values("append_paged_kv", k_scale, v_scale)
+    operators_for(k).append_paged_kv(k, v, append_indptr, pages, v_pages, *table, *scales)
 
 
 def merge_states(

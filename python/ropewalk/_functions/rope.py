@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._dynamic_scaling import within_context
 from . import direct
 from .dispatch import is_compiling, operators_for
+from .peer_forms import Scale, flat_batch, scale_values
 from .scaling import Scaling, scaling_text
 from .tensors import Tensor, torch
 
@@ -25,8 +27,8 @@ class FusedSetKVBufferArg:
     value: Tensor
     k_buffer: Tensor
     v_buffer: Tensor
-    k_scale: float | None
-    v_scale: float | None
+    k_scale: Scale
+    v_scale: Scale
     cache_loc: Tensor
 
 
@@ -132,7 +134,8 @@ def rotary_embedding(
     """Rotates ``query`` and ``key`` in place by rows of a table, as vLLM's function does.
 
     Args:
-        positions: ``[tokens]``, each a row of the table.
+        positions: ``[tokens]``, each a row of the table. Or ``[batch, length]``, which then
+            stands for ``tokens`` below.
         query: ``[tokens, heads * head_size]`` or ``[tokens, heads, head_size]``.
         key: Likewise, or None.
         head_size: Features in a head.
@@ -140,6 +143,8 @@ def rotary_embedding(
             of ``query``. Features beyond its width keep their bits.
         is_neox: False pairs neighbours (GPT-J, Cohere).
     """
+    if getattr(positions, "ndim", 1) == 2:
+        positions, query, key = flat_batch("rotary_embedding", positions, query, key)
     operators_for(query).rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
@@ -171,13 +176,15 @@ def apply_rope_with_cos_sin_cache_inplace(
 
     ``enable_pdl`` is programmatic dependent launch, by default on where the card has it.
     """
+    name = "apply_rope_with_cos_sin_cache_inplace"
     to = _NO_CACHE_WRITE if fused_set_kv_buffer_arg is None else fused_set_kv_buffer_arg
     try:
-        write = to.value, to.k_buffer, to.v_buffer, to.k_scale, to.v_scale, to.cache_loc
+        scales = scale_values(name, to.k_scale, to.v_scale)
+        write = to.value, to.k_buffer, to.v_buffer, *scales, to.cache_loc
     except AttributeError:
         raise TypeError(
-            "ropewalk.apply_rope_with_cos_sin_cache_inplace: fused_set_kv_buffer_arg is a "
-            f"{type(to).__name__}, expected a FusedSetKVBufferArg or None"
+            f"ropewalk.{name}: fused_set_kv_buffer_arg is a {type(to).__name__}, "
+            "expected a FusedSetKVBufferArg or None"
         ) from None
     operators_for(query).apply_rope_with_cos_sin_cache_inplace(
         positions, query, key, head_size, cos_sin_cache, is_neox, *write, enable_pdl
@@ -198,6 +205,8 @@ def cos_sin_cache(
     The attention factor is folded in. The types dynamic and longrope take ``max_position`` as the
     length of the sequence.
     """
+    if not is_compiling():
+        rope_scaling = within_context("cos_sin_cache", rope_scaling)
     text = None if rope_scaling is None else scaling_text("cos_sin_cache", rope_scaling)
     if is_compiling():
         return torch.ops.ropewalk.cos_sin_cache(rotary_dim, max_position, rope_theta, text).numpy()

@@ -21,7 +21,7 @@ _PAGED = (
 )
 _MLA = (
     f"Tensor q, Tensor q_indptr, Tensor pages, {_PAGE_TABLE}, int v_head_dim, bool causal,"
-    " float? sm_scale"
+    " float? sm_scale, float? kv_scale"
 )
 _MERGE = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 _OUTPUTS = "Tensor(a!) out, Tensor(b!)? lse"

@@ -1,0 +1,71 @@
+"""Brings arguments from the form that models and engines keep them in to that of the kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .dispatch import is_compiling
+from .tensors import Tensor, TorchTensor, torch
+
+Scale = float | Tensor | None
+_PLAIN = float, type(None)
+
+
+def float32_sinks(sinks: Tensor) -> Tensor:
+    """Widens 16-bit sinks on their device, so that a CUDA graph follows later changes to them."""
+    if isinstance(sinks, TorchTensor):
+        return sinks.detach().float() if sinks.dtype in (torch.float16, torch.bfloat16) else sinks
+    if isinstance(sinks, np.ndarray) and sinks.dtype.name in ("float16", "bfloat16"):
+        return sinks.astype(np.float32)
+    return sinks
+
+
+def scale_value(function: str, name: str, scale: Scale) -> Any:
+    """The number in a tensor of one element. Anything else is left for the kernel to judge."""
+    if not isinstance(scale, TorchTensor | np.ndarray):
+        return scale
+    subject = f"ropewalk.{function}: {name}"
+    if math.prod(scale.shape) != 1:
+        raise ValueError(
+            f"{subject} has shape {list(scale.shape)}, expected one number for all heads"
+        )
+    if is_compiling() or (
+        getattr(scale, "is_cuda", False) and torch.cuda.is_current_stream_capturing()
+    ):
+        raise TypeError(f"{subject} is a tensor, expected a float in a compiled or captured call")
+    return scale.item()
+
+
+def scale_values(function: str, k_scale: Scale, v_scale: Scale) -> tuple[Any, Any]:
+    if type(k_scale) in _PLAIN and type(v_scale) in _PLAIN:
+        return k_scale, v_scale
+    return scale_value(function, "k_scale", k_scale), scale_value(function, "v_scale", v_scale)
+
+
+def flat_batch(
+    function: str, positions: Tensor, query: Tensor, key: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Joins vLLM's axes ``[batch, length]`` into one of tokens; ``query`` and ``key`` as views."""
+    if not isinstance(positions, TorchTensor | np.ndarray):
+        return positions, query, key
+    batch, length = positions.shape
+
+    def flat(name: str, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, TorchTensor | np.ndarray):
+            return tensor
+        shape = list(tensor.shape)
+        if len(shape) not in (3, 4) or shape[:2] != [batch, length]:
+            raise ValueError(
+                f"ropewalk.{function}: {name} has shape {shape}, expected [{batch}, {length}, ...] "
+                "of rank 3 or 4, since positions has rank 2"
+            )
+        strides = tensor.strides if isinstance(tensor, np.ndarray) else tensor.stride()
+        if min(batch, length) > 1 and math.prod(shape) and strides[0] != length * strides[1]:
+            raise ValueError(
+                f"ropewalk.{function}: {name} has shape {shape} and strides {list(strides)}, "
+                "expected one stride from token to token throughout the batch"
+            )
+        return tensor.reshape(batch * length, *shape[2:])
+
+    return positions.reshape(batch * length), flat("query", query), flat("key", key)
