@@ -29,6 +29,12 @@ _LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 96,
+    "short_factor": [1 + index / 4 for index in range(12)],
+    "long_factor": [4.0 + index for index in range(12)],
+}
 
 # name: (model_type, settings)
 SEEDED = {
@@ -52,6 +58,7 @@ SEEDED = {
             "rope_parameters": _LLAMA3,
         },
     ),
+    "llama-longrope": ("llama", {**_GQA, "rope_parameters": _LONGROPE}),
     "mistral-window": (
         "mistral",
         {**_GQA, "sliding_window": 12, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
@@ -73,6 +80,10 @@ SEEDED = {
     ),
     "command-r": ("cohere", _SHAPE),
     "command-r-plus": ("cohere", {**_GQA, "use_qk_norm": True, "logit_scale": 0.8}),
+    "command-r-yarn": (
+        "cohere",
+        {**_GQA, "use_qk_norm": True, "attention_bias": True, "rope_parameters": _YARN},
+    ),
 }
 
 

@@ -112,7 +112,7 @@ def test_a_continuation_keeps_its_leading_space(tmp_path):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.enable_truncation(1)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    ours = text.Tokenizer(tmp_path / "tokenizer.json")
+    ours = text.Tokenizer(tmp_path)
     assert ours.encode("rope walk") == [0, 1]
     assert ours.continuation([0], [1]) == " walk"
 

@@ -21,6 +21,7 @@ QWEN2 = {"model_type": "qwen2", **SHAPE}
 COHERE = {"model_type": "cohere", **SHAPE}
 GPT2 = {"model_type": "gpt2"}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -67,6 +68,11 @@ def test_old_and_new_keys_mean_the_same(base, old, new):
         {"layer_types": ["full_attention"] * 4, "remarks": "checked"},
         {"rope_scaling": {"type": "dynamic", "factor": 2.0}},  # It starts beyond the context.
         {"rope_interleaved": False, "attention_dropout": 0.1, "unsloth_version": "1", "top_k": 5},
+        {"sliding_window": 2048, "bias": False, "is_causal": True, "seq_length": 2048},
+        {"custom_pipelines": {"a": {}}, "num_steps": "global_step301000", "eos_token_ids": [0]},
+        {"trained_by": "me", "finetuned_from": "x/y", "my_notes": "", "version": 2, "seed": 1},
+        {"pad_token": "<pad>", "tokenizer_padding_side": "right", "max_new_tokens": 9},
+        {"architectures": ["LlamaModel"]},
         {"model_type": None, "architectures": ["LlamaForCausalLM"]},
     ],
 )
@@ -90,6 +96,22 @@ def test_null_switches_a_window_off():
     assert parse_config({**qwen2, "use_sliding_window": True}).sliding_layers == (3,)
 
 
+def test_mistral_may_name_its_sliding_layers():
+    kinds = ["full_attention", "sliding_attention"] * 2
+    assert parse_config({**MISTRAL, "layer_types": kinds}).sliding_layers == (1, 3)
+
+
+def test_keys_of_other_families_are_accepted_where_they_agree():
+    extra = {"intermediate_size": 3072, "num_key_value_heads": 12, "head_dim": 64}
+    assert parse_config({**GPT2, **extra}) == parse_config(GPT2)
+    assert parse_config({**QWEN2, "attention_bias": True}) == parse_config(QWEN2)
+
+
+def test_longrope_ends_where_its_long_factors_begin():
+    values = {**LLAMA, "rope_scaling": LONGROPE, "original_max_position_embeddings": 512}
+    assert parse_config(values).context_length == 512
+
+
 def test_yarn_extends_the_context():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert parse_config({**QWEN2, "rope_scaling": yarn}).context_length == 131072
@@ -108,7 +130,10 @@ def test_yarn_extends_the_context():
         ({**LLAMA, "rope_interleaved": True}, "rope_interleaved"),
         ({**LLAMA, "hidden_act": "mish"}, 'hidden_act = "mish"'),
         ({**LLAMA, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({**LLAMA, "rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({**LLAMA, "rope_scaling": {"rope_type": "longrope"}}, "long_factor is missing"),
+        ({**LLAMA, "rope_scaling": {**LONGROPE, "short_factor": [1]}}, "short_factor.*list of 4"),
+        ({**LLAMA, "rope_scaling": {**LONGROPE, "long_mscale": 1.2}}, "long_mscale"),
+        ({**LLAMA, "rope_scaling": {"rope_type": "proportional"}}, "proportional"),
         ({**LLAMA, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({**LLAMA, "rope_scaling": {**LINEAR, "mrope_section": [1]}}, "mrope_section"),
         ({**LLAMA, "rope_scaling": {"factor": 2.0}}, "factor"),
@@ -122,10 +147,16 @@ def test_yarn_extends_the_context():
         ({**LLAMA, "num_key_value_heads": 5}, "num_key_value_heads"),
         ({**LLAMA, "head_dim": 20}, "head_dim"),
         ({**LLAMA, "tie_word_embeddings": "false"}, "tie_word_embeddings"),
-        ({**MISTRAL, "layer_types": ["full_attention"] * 4}, "layer_types"),
+        ({**LLAMA, "layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({**MISTRAL, "layer_types": ["full_attention"] * 3}, "layer_types"),
+        ({**LLAMA, "output_multiplier_scale": 0.5}, "output_multiplier_scale"),
+        ({**LLAMA, "is_causal": False}, "is_causal"),
+        ({**LLAMA, "bias": True}, "bias"),
+        ({**LLAMA, "embedding_multiplier": 12, "num_local_experts": 8}, "multiplier.*experts"),
+        ({**GPT2, "num_key_value_heads": 1}, "num_key_value_heads"),
         ({**QWEN2, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({**NEOX, "rotary_pct": 0.4}, "rotary_pct"),
-        ({**COHERE, "rope_scaling": LINEAR}, "rope_scaling"),
+        ({**QWEN2, "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ({**GPT2, "add_cross_attention": True}, "add_cross_attention"),
         ({**GPT2, "n_embd": 768, "hidden_size": 512}, "contradicts"),
     ],

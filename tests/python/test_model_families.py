@@ -83,6 +83,24 @@ def test_sharded_bfloat16_weights_on_the_plainest_cpu(tmp_path):
     assert_matches(tmp_path, seeded_tokens(sum(STEPS)), STEPS, 5e-4, arch=arch)
 
 
+def test_longrope_does_not_follow_the_size_of_the_pool(tmp_path):
+    model = load(checkpoints.save_seeded("llama-longrope", tmp_path))
+    prompt = seeded_tokens(40)
+    expected = checkpoints.reference_greedy(checkpoints.reference_model(tmp_path), prompt, 16)
+    assert checkpoints.greedy(model, [prompt] * 4, 16) == [expected] * 4
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "400KB"])
+def test_bare_model_saved_as_a_variant(shard_size, tmp_path):
+    reference = checkpoints.reference_model(checkpoints.save_seeded("gpt2-inverse-layer", tmp_path))
+    reference.transformer.save_pretrained(
+        tmp_path / "bare", variant="fp32", max_shard_size=shard_size
+    )
+    prompt = seeded_tokens(20)
+    expected = checkpoints.reference_greedy(reference, prompt, 16)
+    assert checkpoints.greedy(load(tmp_path / "bare"), [prompt], 16) == [expected]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_model_is_as_close_as_transformers(dtype, tmp_path):
     folder = checkpoints.save_seeded("command-r-plus", tmp_path)

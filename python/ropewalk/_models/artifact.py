@@ -15,15 +15,15 @@ import numpy as np
 import tvm
 
 from ropewalk._models.compile_cache import digest
-from ropewalk._models.errors import UserError, read_bytes, read_json_object
+from ropewalk._models.errors import UserError, read_json_object
 from ropewalk._models.parameters import Array, numpy_dtype
 from ropewalk._models.settings import Settings
 from ropewalk._models.target import DTYPES, missing_cpu_features
+from ropewalk._models.tokenizer_files import TOKENIZER
 
 FORMAT_VERSION = 1
 MANIFEST = "ropewalk-model.json"
 LIBRARY = "model.so"
-TOKENIZER = "tokenizer.json"
 WEIGHT_INDEX = "tensor-cache.json"
 
 _SHARD_BYTES = 256 << 20  # TVM's own loader holds a whole shard in host memory.
@@ -59,7 +59,7 @@ def write_artifact(
     manifest: Manifest,
     library: Path,
     parameters: Iterable[tuple[str, Array]],
-    tokenizer: Path | None,
+    tokenizer: str,
 ) -> None:
     """An earlier model in `folder` stays whole until every file of the new one is written."""
     check_destination(folder)
@@ -69,8 +69,7 @@ def write_artifact(
         with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as scratch:
             staging = Path(scratch)
             shutil.copyfile(library, staging / LIBRARY)
-            if tokenizer is not None:
-                shutil.copyfile(tokenizer, staging / TOKENIZER)
+            (staging / TOKENIZER).write_text(tokenizer, "utf-8")
             record = {
                 "format_version": FORMAT_VERSION,
                 **asdict(manifest),
@@ -145,7 +144,6 @@ class Artifact:
             eos_token_ids=record.token_ids("eos_token_ids"),
         )
         self._check_host(record.get("machine"), record.get("tvm_version"))
-        read_bytes(self.library)
         if digest(self.library) != record.get("library_sha256"):
             raise UserError(f"{self.library} is truncated or damaged")
         try:

@@ -18,6 +18,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# What save_pretrained(variant="fp16") writes.
+_VARIANT = re.compile(r"model\.(\w+\.safetensors|safetensors\.index\.\w+\.json)")
 _BASE_MODEL_PREFIX = re.compile(r"^(transformer|model|gpt_neox)\.")
 
 # Our modules under each family's names. Several names are joined along the outputs.
@@ -61,18 +63,28 @@ _OTHER_NAMES = {
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    index = folder / INDEX_FILE
-    if not index.exists():
-        hint = "; convert the PyTorch files to safetensors" if any(folder.glob("*.bin")) else ""
-        raise UserError(f"{folder / SINGLE_FILE} is missing, and so is {INDEX_FILE}{hint}")
+    index = _single_file_or_index(folder)
+    if index.suffix == ".safetensors":
+        return [index]
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
         raise UserError(f"{index}: weight_map must map tensors to files in the same folder")
     return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _single_file_or_index(folder: Path) -> Path:
+    for name in (SINGLE_FILE, INDEX_FILE):
+        if (folder / name).exists():
+            return folder / name
+    variants = sorted(path.name for path in folder.iterdir() if _VARIANT.fullmatch(path.name))
+    if len(variants) == 1:
+        return folder / variants[0]
+    hint = "; convert the PyTorch files to safetensors" if any(folder.glob("*.bin")) else ""
+    if variants:
+        hint = f"; keep only one of {', '.join(variants)}"
+    raise UserError(f"{folder / SINGLE_FILE} is missing, and so is {INDEX_FILE}{hint}")
 
 
 @dataclass(frozen=True)
@@ -124,7 +136,17 @@ class Checkpoint:
                 # GPT-NeoX keeps each head's q, k and v together.
                 by_head = values.reshape(self.config.num_heads, 3, -1)
                 values = by_head.swapaxes(0, 1).reshape(spec.shape)
+            if self.config.rope and self.config.rope.reorder_features and ".qk" in spec.name:
+                values = self._even_features_first(spec, values)
             yield spec.name, to_stored(spec, values, target)
+
+    def _even_features_first(self, spec: ParameterSpec, values: Array) -> Array:
+        """Reorder the query and key heads of `qkv` or `qk_norm` alike, which keeps every score."""
+        config = self.config
+        heads = values.reshape(-1, config.head_dim, spec.shape[1] if spec.is_matrix else 1)
+        q_and_k, v = np.split(heads, [config.num_heads + config.num_kv_heads])
+        order = np.r_[0 : config.head_dim : 2, 1 : config.head_dim : 2]
+        return np.concatenate([q_and_k[:, order], v]).reshape(spec.shape)
 
     def _settle_tied_embeddings(self) -> None:
         """A tied model may store either matrix, or both; transformers unties two that differ."""

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 
 from ropewalk import _library
-from ropewalk._models.artifact import TOKENIZER, check_destination, is_artifact
+from ropewalk._models.artifact import check_destination, is_artifact
 from ropewalk._models.compile_cache import cache_folder, has_compiler
 from ropewalk._models.devices import limited_threads, open_device
 from ropewalk._models.errors import UserError
@@ -45,7 +45,7 @@ def _generate(arguments: Namespace) -> None:
         if is_artifact(folder)
         else CheckpointSource(folder, arguments.device or "cpu", arguments.dtype)
     )
-    tokenizer = Tokenizer(folder / TOKENIZER)
+    tokenizer = Tokenizer(folder)
     prompts = [tokenizer.encode(text) for text in texts]
     check_prompts(prompts, source.manifest)
     with limited_threads():
@@ -113,7 +113,6 @@ def _compile(arguments: Namespace) -> None:
     if is_artifact(folder):
         raise UserError(f"{folder} is compiled already; name the checkpoint that it came from")
     source = CheckpointSource(folder, device, arguments.dtype, arch)
-    Tokenizer(folder / TOKENIZER)  # Find a fault here, and not on the other host.
     source.export(output, _report)
     _report(f"Wrote {output} for {device} ({source.manifest.arch}, {source.manifest.dtype})")
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import tvm
 
 from ropewalk._models.config import DecoderConfig
-from ropewalk._models.errors import UserError
+from ropewalk._models.errors import UserError, read_bytes
 from ropewalk._models.target import Target
 
 
 def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    return hashlib.sha256(read_bytes(path)).hexdigest()
 
 
 def has_compiler() -> bool:

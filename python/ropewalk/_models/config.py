@@ -8,7 +8,7 @@ from typing import Any
 
 from ropewalk._models.errors import read_json_object
 from ropewalk._models.rope_config import Rope, read_rope
-from ropewalk._models.settings import Settings
+from ropewalk._models.settings import Settings, is_number
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -64,9 +64,7 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
     settings = Settings(values, source)
     family = _family(settings)
     config = _FAMILIES[family][1](settings)
-    kinds = values.get("layer_types")
-    if isinstance(kinds, list) and not config.window and all(k == "full_attention" for k in kinds):
-        settings.get("layer_types")
+    _accept_restatements(settings, config)
     settings.refuse_unread()
     if config.num_heads % config.num_kv_heads:
         raise settings.error(
@@ -78,6 +76,26 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
             f"the head size (head_dim) is {config.head_dim}, but must be a multiple of 8 up to 256"
         )
     return config
+
+
+def _accept_restatements(settings: Settings, config: DecoderConfig) -> None:
+    """Converters leave the keys of other families behind. They are harmless where they agree."""
+    for key, value in {
+        "is_causal": True,
+        "head_dim": config.head_dim,
+        "num_key_value_heads": config.num_kv_heads,
+        "intermediate_size": config.intermediate_size,
+        "attention_bias": config.qkv_bias,
+        "qkv_bias": config.qkv_bias,
+        "mlp_bias": config.mlp_bias,
+        "layer_norm_eps": config.norm_epsilon,
+        "rms_norm_eps": config.norm_epsilon if config.rms_norm else None,
+        "layer_types": ["full_attention"] * config.num_layers,
+    }.items():
+        settings.accept(key, value)
+    window = settings.peek("sliding_window")
+    if is_number(window) and window >= config.context_length:
+        settings.accept("sliding_window", window)
 
 
 def _family(settings: Settings) -> str:
@@ -97,8 +115,10 @@ def _family(settings: Settings) -> str:
             f"{', '.join(_FAMILIES)}"
         )
     expected = _FAMILIES[family][0]
-    # Early Llama conversions spell the class LLaMAForCausalLM.
-    if architectures and expected.lower() not in (name.lower() for name in architectures):
+    # A bare model has all the weights if its head is tied. Early Llamas are LLaMAForCausalLM.
+    stem = expected.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+    runnable = {name.lower() for name in (expected, f"{stem}Model", f"{stem}DoubleHeadsModel")}
+    if architectures and runnable.isdisjoint(name.lower() for name in architectures):
         raise settings.error(
             f"unknown architecture {', '.join(architectures)}; of {family}, only {expected} runs"
         )
@@ -197,7 +217,20 @@ def _window(settings: Settings) -> int:
     )
 
 
-def _sliding(config: DecoderConfig, window: int, layers: tuple[int, ...]) -> DecoderConfig:
+def _sliding(settings: Settings, config: DecoderConfig, window: int, first: int) -> DecoderConfig:
+    """Put the window on the layers that `layer_types` names, or else on those from `first` on."""
+    layers = tuple(range(first, config.num_layers))
+    if (kinds := settings.get("layer_types")) is not None:
+        if not isinstance(kinds, list) or len(kinds) != config.num_layers:
+            raise settings.error(f"layer_types must list {config.num_layers} layers")
+        for kind in kinds:
+            if kind not in ("full_attention", "sliding_attention"):
+                raise settings.error(f"{kind!r} in layer_types is not implemented")
+        layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
+        if layers and not window:
+            raise settings.error(
+                "layer_types has sliding layers, but sliding_window or use_sliding_window is off"
+            )
     if layers and 0 < window < config.context_length:
         return replace(config, window=window, sliding_layers=layers)
     return config
@@ -206,7 +239,7 @@ def _sliding(config: DecoderConfig, window: int, layers: tuple[int, ...]) -> Dec
 def _mistral(settings: Settings) -> DecoderConfig:
     config = _rotary_family(settings, "mistral", context=131072, kv_heads=8)
     config = replace(config, rms_norm=True, gated_mlp=True)
-    return _sliding(config, _window(settings), tuple(range(config.num_layers)))
+    return _sliding(settings, config, _window(settings), first=0)
 
 
 def _qwen2(settings: Settings) -> DecoderConfig:
@@ -216,20 +249,7 @@ def _qwen2(settings: Settings) -> DecoderConfig:
     if not settings.flag("use_sliding_window", False):
         window = 0
     first = settings.size("max_window_layers", default=28, least=0)
-    kinds = settings.get("layer_types")
-    if kinds is None:
-        return _sliding(config, window, tuple(range(first, config.num_layers)))
-    if not isinstance(kinds, list) or len(kinds) != config.num_layers:
-        raise settings.error(f"layer_types must list {config.num_layers} layers")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise settings.error(f"{kind!r} in layer_types is not implemented")
-    layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
-    if layers and not window:
-        raise settings.error(
-            "layer_types has sliding layers, which need use_sliding_window and sliding_window"
-        )
-    return _sliding(config, window, layers)
+    return _sliding(settings, config, window, first)
 
 
 def _gpt_neox(settings: Settings) -> DecoderConfig:

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+INSTALL_EXTRA = "run: pip install huggingface_hub safetensors 'tokenizers<1'"
+
 
 class UserError(Exception):
     """A failure that the command line reports as one line, without a traceback."""
@@ -16,7 +18,7 @@ def import_extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UserError(f"{name} is not installed; run: pip install 'ropewalk[models]'") from error
+        raise UserError(f"{name} is not installed; {INSTALL_EXTRA}") from error
 
 
 def read_bytes(path: Path) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from ropewalk._models.config import read_config
 from ropewalk._models.errors import UserError, import_extra
+from ropewalk._models.tokenizer_files import GPT2_FILES, GPT2_SETTINGS, TOKENIZER, has_tokenizer
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -33,10 +34,10 @@ def _complete_copy(name: str) -> Path | None:
         return None
     folder = Path(config).parent
     try:
-        needed = [folder / "tokenizer.json", *weight_files(folder)]
+        needed = weight_files(folder)
     except UserError:
         return None
-    return folder if all(path.exists() for path in needed) else None
+    return folder if has_tokenizer(folder) and all(path.exists() for path in needed) else None
 
 
 def _download(name: str, report: Callable[[str], None]) -> Path:
@@ -74,8 +75,11 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     read_config(config)  # Refuse a model that cannot run before downloading its weights.
     folder = config.parent
     revision = folder.name
-    if fetch("tokenizer.json") is None:
-        raise UserError(f"{name} has no tokenizer.json")
+    if fetch(TOKENIZER) is None:
+        for file in (*GPT2_SETTINGS, *GPT2_FILES):
+            fetch(file)
+    if not has_tokenizer(folder):
+        raise UserError(f"{name} has no {TOKENIZER}")
     fetch("generation_config.json")
     report(f"Downloading the weights of {name}")
     if fetch(SINGLE_FILE) is None and fetch(INDEX_FILE) is None:

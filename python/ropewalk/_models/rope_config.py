@@ -11,6 +11,7 @@ _SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "linear": (("factor",), ()),
     "dynamic": (("factor",), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
+    "longrope": ((), ("factor", "attention_factor")),
     "yarn": (
         (),
         ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
@@ -23,6 +24,9 @@ class Rope:
     theta: float
     rotary_dim: int
     scaling: dict[str, Any]  # as the cache takes it; empty for plain RoPE
+    # The cache pairs neighbours only when it does not scale. Otherwise the checkpoint's query and
+    # key features are put in the order that it pairs: the even ones, then the odd ones.
+    reorder_features: bool = False
 
 
 def read_rope(
@@ -34,7 +38,7 @@ def read_rope(
     neox: bool = False,
     interleaved: bool = False,
 ) -> tuple[Rope, int]:
-    """Return the rotation and the context length, which scaling may extend."""
+    """Return the rotation and the context length, which depends on the scaling."""
     inner = _nested(settings)
     # As in transformers, the nested spelling wins over the flat one.
     flat_theta = ("rotary_emb_base", "rope_theta") if neox else ("rope_theta",)
@@ -55,17 +59,15 @@ def read_rope(
 
     original = inner.size("original_max_position_embeddings", default=context)
     original = settings.size("original_max_position_embeddings", default=original)
-    scaling = _scaling(inner, original, context)
+    scaling = _scaling(inner, rotary_dim, original, context)
     inner.refuse_unread()
     if scaling.get("rope_type") == "yarn":
         context = max(context, min(int(original * min(scaling["factor"], 2**31)), 2**31 - 1))
-    if interleaved:
-        if scaling:
-            raise settings.error(
-                f"rope_scaling of type {scaling['rope_type']} is not implemented for this family"
-            )
-        scaling = {"rope_type": "gptj"}
-    return Rope(theta, rotary_dim, scaling), context
+    if scaling.get("rope_type") == "longrope":
+        context = min(context, original)
+    if interleaved and not scaling:
+        return Rope(theta, rotary_dim, {"rope_type": "gptj"}), context
+    return Rope(theta, rotary_dim, scaling, reorder_features=interleaved), context
 
 
 def _nested(settings: Settings) -> Settings:
@@ -91,7 +93,7 @@ def _nested(settings: Settings) -> Settings:
     return settings.nested(merged, " and ".join(names))
 
 
-def _scaling(inner: Settings, original: int, context: int) -> dict[str, Any]:
+def _scaling(inner: Settings, rotary_dim: int, original: int, context: int) -> dict[str, Any]:
     kind = inner.choice("rope_type", _SCALINGS, "default")
     required, optional = _SCALINGS[kind]
     scaling: dict[str, Any] = {"rope_type": kind}
@@ -100,13 +102,21 @@ def _scaling(inner: Settings, original: int, context: int) -> dict[str, Any]:
             scaling[key] = inner.positive(key, default=1.0)
         elif key in required:
             raise inner.error(f"rope_type {kind} needs {key}")
-    if kind in ("llama3", "yarn"):
+    if kind in ("llama3", "yarn", "longrope"):
         scaling["original_max_position_embeddings"] = original
+    if kind in ("yarn", "longrope"):
+        scaling.setdefault("factor", context / original)
+    if kind == "longrope":
+        # The long factors take over beyond the original length, which stored keys cannot follow.
+        # So the context ends there, and the short ones serve a pool of any size.
+        inner.positives("long_factor", rotary_dim // 2)
+        factors = inner.positives("short_factor", rotary_dim // 2)
+        scaling.update(short_factor=factors, long_factor=factors)
     if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
         raise inner.error("high_freq_factor must exceed low_freq_factor")
     if kind == "yarn":
-        scaling.setdefault("factor", context / original)
         scaling["truncate"] = inner.flag("truncate", True)
-        inner.get("finetuned")  # A note of the YaRN authors' own checkpoints.
+        for key in ("extrapolation_factor", "attn_factor"):  # Of the YaRN authors' own code.
+            inner.accept(key, 1)
     # Dynamic scaling starts beyond max_position_embeddings, where our context ends.
     return {} if kind in ("default", "dynamic") else scaling

@@ -13,24 +13,32 @@ _LARGEST_SIZE = 2**31 - 1
 # Keys that cannot change the logits of a causal language model at inference.
 _INERT = re.compile(
     r"""
-    _.* | .*_version | .*_token_id | .*(dropout|pdrop)(_prob)? | unsloth.* | summary_.*
     # provenance and storage
-    | name_or_path | model_name | (torch_)?dtype | tokenizer_class | is_llama_config | auto_map
-    | transformers\.js_config | task_specific_params | finetuning_task | model_max_length | n_ctx
-    | max_sequence_length | attn_implementation | use_flash_attn | use_flash_attention_2
-    | authors? | comments? | description | license | notes? | remarks?
+    _.* | (.*_)?version | name | name_or_path | model_name | base_model.* | (torch_)?dtype
+    | is_llama_config | auto_map | transformers\.js_config | task_specific_params | custom_pipelines
+    | pipeline_tag | library_name | languages? | tags | pad_vocab_size_multiple
+    # tokenizers
+    | .*_token_ids? | (bos|eos|pad|unk|sep)_token | tokenizer_.* | chat_template | padding_side
+    | model_max_length | max_sequence_length | seq_length | n_ctx | type_vocab_size
+    # what people and their tools note about a fine-tune
+    | (.*_)?(authors?|comments?|description|licen[sc]e|notes?|remarks?|datasets?|metadata)(_.*)?
+    | (.*_)?(created|trained|training|fine_?tun(e|ed|ing)|unsloth|wandb|neftune)(_.*)?
+    | (.*_)?(date|timestamp|url|commit|revision|seed|epochs?|learning_rate|batch_size)
+    | run_(name|id) | num_steps | global_step | weight_decay
     # training, and the way in which transformers runs
-    | initializer_range | gradient_checkpointing | pretraining_tp | use_cache | return_dict
-    | output_.* | torchscript | use_bfloat16 | tf_legacy_loss | chunk_size_feed_forward
-    | reorder_and_upcast_attn | is_decoder | tie_encoder_decoder | cache_implementation
-    | predict_special_tokens | pad_vocab_size_multiple
+    | .*(dropout|pdrop)(_p|_prob|_rate)? | initializer_range | gradient_checkpointing.*
+    | pretraining_tp | use_cache | cache_implementation | return_dict | torchscript | use_bfloat16
+    | output_(attentions|hidden_states|past|scores|logits|router_logits|dir) | tf_legacy_loss
+    | attn_implementation | (use_)?flash_att(n|ention)(_2)? | reorder_and_upcast_attn | is_decoder
+    | chunk_size_feed_forward | tie_encoder_decoder | keys_to_ignore_at_inference
     # other heads
-    | id2label | label2id | num_labels | problem_type
+    | id2label | label2id | num_labels | problem_type | summary_.* | predict_special_tokens
     # defaults for sampling and beam search
-    | (max|min)_length | do_sample | early_stopping | num_beams | num_beam_groups | temperature
-    | top_[kp] | typical_p | (diversity|repetition|length|exponential_decay_length)_penalty
-    | (encoder_)?no_repeat_ngram_size | bad_words_ids | num_return_sequences | prefix
-    | (begin_)?suppress_tokens | remove_invalid_values | return_dict_in_generate
+    | (max|min)_(length|new_tokens) | do_sample | early_stopping | num_beams | num_beam_groups
+    | temperature | top_[kp] | (min|typical)_p | num_return_sequences | prefix
+    | (diversity|repetition|length|exponential_decay_length)_penalty | bad_words_ids
+    | (encoder_)?no_repeat_ngram_size | (begin_)?suppress_tokens | remove_invalid_values
+    | return_dict_in_generate
     """,
     re.VERBOSE,
 )
@@ -41,9 +49,12 @@ _ACCEPTED_WHEN_OFF = frozenset(
         "add_cross_attention",
         "alibi",
         "attention_bias",
+        "bias",
         "is_encoder_decoder",
         "mlp_bias",
         "n_special",
+        "num_experts",
+        "num_local_experts",
         "pruned_heads",
         "rope_interleaved",
         "use_mrope",
@@ -70,6 +81,10 @@ class Settings:
     def mentions(self, key: str) -> bool:
         """Whether the key is there at all, if only as null."""
         return key in self._values
+
+    def peek(self, key: str) -> Any:
+        """The value, which still counts as unread."""
+        return self._values.get(key)
 
     def get(self, *spellings: str) -> Any:
         self._unread.difference_update(spellings)
@@ -112,6 +127,20 @@ class Settings:
         if not isinstance(value, str) or value not in known:
             raise self.error(f"{self._show(key)} is not implemented; known: {', '.join(known)}")
         return value
+
+    def accept(self, key: str, value: Any) -> None:
+        """Pass over a key that only restates what the decoder does anyway."""
+        if self._values.get(key) == value:
+            self._unread.discard(key)
+
+    def positives(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        if values is None:
+            raise self.error(f"{key} is missing")
+        is_list = isinstance(values, list) and len(values) == count
+        if not is_list or not all(is_number(item) and item > 0 for item in values):
+            raise self._wrong([key], f"a list of {count} positive numbers")
+        return [float(item) for item in values]
 
     def token_ids(self, key: str) -> tuple[int, ...]:
         value = self.get(key)

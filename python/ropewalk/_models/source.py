@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ropewalk._models.artifact import TOKENIZER, Artifact, Manifest, write_artifact
+from ropewalk._models.artifact import Artifact, Manifest, write_artifact
 from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.compile_cache import compiled_library
 from ropewalk._models.devices import native_arch
 from ropewalk._models.errors import UserError
 from ropewalk._models.model import Model
 from ropewalk._models.target import default_dtype
+from ropewalk._models.tokenizer_files import read_tokenizer
 
 Report = Callable[[str], None]
 
@@ -36,7 +37,7 @@ class CheckpointSource:
             return Model(self.manifest, library, self._checkpoint.parameters(self._target))
 
     def export(self, folder: Path, report: Report) -> None:
-        tokenizer = self._checkpoint.folder / TOKENIZER
+        tokenizer = read_tokenizer(self._checkpoint.folder).to_str()
         with compiled_library(self._checkpoint.config, self._target, report) as library:
             parameters = self._checkpoint.parameters(self._target)
             write_artifact(folder, self.manifest, library, parameters, tokenizer)

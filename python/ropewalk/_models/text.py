@@ -3,27 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ropewalk._models.errors import UserError, import_extra, read_bytes
+from ropewalk._models.errors import UserError
+from ropewalk._models.tokenizer_files import read_tokenizer
 
 _CONTEXT_TOKENS = 8
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        tokenizers = import_extra("tokenizers")
-        if not tokenizers.__version__.startswith("0."):
-            raise UserError(
-                f"tokenizers {tokenizers.__version__} is not supported; "
-                "run: pip install 'ropewalk[models]'"
-            )
-        content = read_bytes(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{path} is truncated or not a tokenizer: {error}") from error
-        # A file saved after training may ask for these, which would change the prompt.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = read_tokenizer(folder)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of the text as typed, after any start token that the tokenizer adds."""
