@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -69,8 +70,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse leaves over the prompts that follow a flag, if others came before it.
+    if rest:
+        end = rest.index("--") if "--" in rest else len(rest)
+        if arguments.command != "generate" or any(word.startswith("-") for word in rest[:end]):
+            parser.error(f"unrecognized arguments: {shlex.join(rest)}")
+        arguments.prompts += rest[:end] + rest[end + 1 :]
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     received: list[int] = []
 
     def interrupt(number: int, frame: object) -> NoReturn:

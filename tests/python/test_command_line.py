@@ -102,6 +102,11 @@ def test_each_prompt_of_a_batch_ends_on_its_own(checkpoint, run):
     assert "context of 160" in output.err
 
 
+def test_flags_may_stand_between_prompts(compiled, run):
+    together = run("generate", compiled, "--json", "--", "a", "b", "-c").out
+    assert run("generate", compiled, "a", "--json", "b", "--", "-c").out == together
+
+
 def test_no_new_tokens(compiled, run):
     output = run("generate", compiled, "a", "--json", "--max-new-tokens", 0)
     assert json.loads(output.out) == {"text": "", "token_ids": []}
@@ -115,6 +120,19 @@ def test_a_continuation_keeps_its_leading_space(tmp_path):
     ours = text.Tokenizer(tmp_path)
     assert ours.encode("rope walk") == [0, 1]
     assert ours.continuation([0], [1]) == " walk"
+
+
+@pytest.mark.parametrize("prompt", ["a\n", "日本語"])
+def test_characters_spelled_in_bytes(prompt, checkpoint, run, monkeypatch):
+    """Llama 2's decoder replaces a whole run of byte tokens if any character in it is cut."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    new_text = "縄\n🙂🙂"
+    steps = [{0: byte} for byte in new_text.encode()]
+    monkeypatch.setattr("ropewalk._models.model.Model.generate", lambda *arguments: iter(steps))
+    assert run("generate", checkpoint, prompt).out == f"{prompt}{new_text}\n"
 
 
 def test_bfloat16_weights_load_without_pytorch(tmp_path):
@@ -148,6 +166,7 @@ def test_no_silent_fallback_from_cuda(checkpoint):
         (["\udcff"], "not valid UTF-8"),
         (["a", "--max-new-tokens", "-1"], "--max-new-tokens"),
         (["a", "--dtype", "int8"], "--dtype"),
+        (["a", "--temperature", "1"], "unrecognized arguments: --temperature 1"),
     ],
 )
 def test_bad_arguments(arguments, naming, checkpoint, refused):
@@ -209,6 +228,8 @@ def test_damaged_weights(checkpoint, run, refused):
         ({"machine": "riscv64"}, "is for riscv64"),
         ({"tvm_version": "0.99.0"}, "compiled with TVM 0.99.0"),
         ({"parameters": ["absent"]}, "another model"),
+        ({"parameters": ["embedding.weight"]}, "another model"),
+        ({"parameters": None}, "parameters must be a list"),
     ],
 )
 def test_compiled_model_from_elsewhere(changes, naming, compiled, refused):

@@ -7,6 +7,7 @@ import socket
 import threading
 
 import pytest
+from tokenizers import Tokenizer
 
 import checkpoints
 
@@ -46,6 +47,8 @@ def hub_port(tmp_path):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def respond(self):
+            if self.path.startswith("/tiny/forbidden/"):
+                return self.send_error(403)
             file = folder / self.path.rpartition("/")[2]
             known = self.path.startswith("/tiny/gpt2/resolve/")
             found = known and file.is_file()
@@ -68,7 +71,12 @@ def hub_port(tmp_path):
         server.shutdown()
 
 
-def test_a_downloaded_model_needs_no_network(hub_port, closed_port, tmp_path):
+@pytest.mark.parametrize("old_tokenizer", [False, True])
+def test_a_downloaded_model_needs_no_network(old_tokenizer, hub_port, closed_port, tmp_path):
+    if old_tokenizer:
+        path = tmp_path / "hub" / "tokenizer.json"
+        Tokenizer.from_file(str(path)).model.save(str(path.parent))
+        path.unlink()
     online = generate("tiny/gpt2", hub_port, tmp_path / "home")
     assert online.returncode == 0, online.stderr
     assert len(json.loads(online.stdout)["token_ids"]) == 32
@@ -79,6 +87,10 @@ def test_unknown_name(hub_port, tmp_path):
     assert_one_line(
         generate("tiny/absent", hub_port, tmp_path / "home"), "nor a Hugging Face model"
     )
+
+
+def test_refused_name(hub_port, tmp_path):
+    assert_one_line(generate("tiny/forbidden", hub_port, tmp_path / "home"), "403")
 
 
 def test_no_network(closed_port, tmp_path):

@@ -146,8 +146,10 @@ class Artifact:
         self._check_host(record.get("machine"), record.get("tvm_version"))
         if digest(self.library) != record.get("library_sha256"):
             raise UserError(f"{self.library} is truncated or damaged")
+        if not isinstance(names := record.get("parameters"), list):
+            raise record.error("parameters must be a list of names")
         try:
-            self._tensors = self._map_weights(record.get("parameters"))
+            self._tensors = self._map_weights(names)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{folder / WEIGHT_INDEX} is damaged or belongs to another model: {error!r}"
@@ -183,4 +185,6 @@ class Artifact:
             for item in shard["records"]:
                 raw = data[item["byteOffset"] : item["byteOffset"] + item["nbytes"]]
                 tensors[item["name"]] = raw.view(numpy_dtype(item["dtype"])).reshape(item["shape"])
+        if unused := tensors.keys() - names:
+            raise ValueError(f"the model takes no {min(unused)}")
         return [(name, tensors[name]) for name in names]

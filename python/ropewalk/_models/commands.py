@@ -69,7 +69,7 @@ def _run_batch(
             # A character that spans several tokens is a replacement mark until its last one.
             text = tokenizer.continuation(prompts[0], outputs[0]).rstrip("\ufffd")
             print(text[len(shown) :], end="", flush=True)
-            shown = text
+            shown = max(shown, text, key=len)  # Some decoders mark its neighbours too.
 
     for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         text = tokenizer.continuation(prompt, output)

@@ -26,11 +26,13 @@ def find_model(name: str, report: Callable[[str], None]) -> Path:
 
 def _complete_copy(name: str) -> Path | None:
     """A model that was downloaded before needs no network."""
+    cached = import_extra("huggingface_hub").try_to_load_from_cache
     try:
-        config = import_extra("huggingface_hub").try_to_load_from_cache(name, "config.json")
+        config = cached(name, "config.json")
     except ValueError:
         return None
-    if not isinstance(config, str):
+    # None means never asked for. A file that the Hub is known to lack gives a marker.
+    if not isinstance(config, str) or cached(name, TOKENIZER) is None:
         return None
     folder = Path(config).parent
     try:
@@ -45,6 +47,7 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     errors = import_extra("huggingface_hub.errors")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     revision = None
+    advice = "check the network and HF_HUB_OFFLINE"
 
     def fetch(file: str) -> Path | None:
         try:
@@ -56,7 +59,7 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise UserError(f"{name} is neither a folder nor a Hugging Face model") from error
         except errors.LocalEntryNotFoundError as error:
-            raise _unreachable(name) from error
+            raise _unreachable(name, advice) from error
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Which HTTP library raises depends on the hub's version.
@@ -65,10 +68,12 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     try:
         # One plain request, since a download would retry in silence for half a minute.
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        pass  # The download will tell what the answer means.
+    except errors.HfHubHTTPError as error:  # The download will tell what the answer means.
+        advice = f"the server answers {error.response.status_code}; check the name and HF_TOKEN"
+    except errors.HFValidationError:
+        pass
     except Exception as error:
-        raise _unreachable(name) from error
+        raise _unreachable(name, advice) from error
     config = fetch("config.json")
     if config is None:
         raise UserError(f"{name} has no config.json")
@@ -89,8 +94,8 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     return folder
 
 
-def _unreachable(name: str) -> UserError:
+def _unreachable(name: str, advice: str) -> UserError:
     return UserError(
         f"{name} is neither a folder nor a finished download, and Hugging Face cannot be reached: "
-        "check the network and HF_HUB_OFFLINE"
+        f"{advice}"
     )

@@ -23,8 +23,12 @@ class Tokenizer:
 
     def continuation(self, prompt: Sequence[int], new: Sequence[int]) -> str:
         """What `new` adds to the text. Alone, some tokenizers would drop its leading space."""
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        before: str = self._tokenizer.decode(context)
+        # Start on a whole character, which takes up to four tokens.
+        for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
+            context = list(prompt[-length:])
+            before: str = self._tokenizer.decode(context)
+            if not before.startswith("\ufffd"):
+                break
         after: str = self._tokenizer.decode([*context, *new])
         return (
             after[len(before) :] if after.startswith(before) else str(self._tokenizer.decode(new))

@@ -66,7 +66,7 @@ def _from_gpt2_files(tokenizers: Any, folder: Path) -> Any:
     marked = [value for key, value in roles.items() if key.endswith("_token")]
     marked += roles.get("additional_special_tokens") or []
     specials = {_content(token) for token in marked if isinstance(token, str | dict)}
-    tokens = {index: {"content": text} for text, index in added.items()}
+    tokens: dict[int, Any] = {index: {"content": text} for text, index in added.items()}
     tokens |= {int(key): value for key, value in options.get("added_tokens_decoder", {}).items()}
     for text in specials:
         if (index := tokenizer.token_to_id(text)) is not None:
