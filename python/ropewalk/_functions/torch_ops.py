@@ -55,9 +55,10 @@ def _register_rope() -> None:
     )
     _define(
         "apply_rope_with_cos_sin_cache_inplace",
-        f"(Tensor positions, Tensor(a!) query, Tensor(b!) key, {_TABLE}, Tensor? value=None,"
-        " Tensor(c!)? k_buffer=None, Tensor(d!)? v_buffer=None, float? k_scale=None,"
-        " float? v_scale=None, Tensor? cache_loc=None, bool? enable_pdl=None) -> ()",
+        # No defaults: PyTorch 2.11 fails on a written argument that its dispatcher left out.
+        "(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache,"
+        " bool is_neox, Tensor? value, Tensor(c!)? k_buffer, Tensor(d!)? v_buffer,"
+        f" {_SCALES}, Tensor? cache_loc, bool? enable_pdl) -> ()",
     )
     _define(
         "cos_sin_cache",

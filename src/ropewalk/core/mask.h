@@ -20,7 +20,11 @@ ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int entry) {
 }
 
 ROPEWALK_INLINE Entry EntryOf(const AttentionParams& p, int entry) {
-  return {entry, QueriesOf(p, entry), KeysOf(p.table, entry)};
+  // As in KeysOf, the loads come first.
+  const int32_t begin = p.q_indptr ? p.q_indptr.Low(entry) : entry;
+  const int32_t end = p.q_indptr ? p.q_indptr.Low(entry + 1) : entry + 1;
+  const KeyList keys = KeysOf(p.table, entry);
+  return {entry, SpanBetween(begin, end, p.num_tokens), keys};
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.

@@ -15,10 +15,14 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+ROPEWALK_INLINE Span SpanBetween(int32_t begin, int32_t end, int32_t total) {
+  begin = Clamp(begin, 0, total);
+  return {begin, Clamp(end, begin, total) - begin};
+}
+
 // Entry `entry` of an indptr array over `total` items.
 ROPEWALK_INLINE Span SpanOf(const Indices& indptr, int entry, int32_t total) {
-  const int32_t begin = Clamp(indptr.Low(entry), 0, total);
-  return {begin, Clamp(indptr.Low(entry + 1), begin, total) - begin};
+  return SpanBetween(indptr.Low(entry), indptr.Low(entry + 1), total);
 }
 
 struct PageTable {
@@ -50,18 +54,20 @@ struct KeyList {
 };
 
 ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int entry) {
-  if (!table.paged) {
-    const Span tokens = SpanOf(table.indptr, entry, table.page_size);
-    return {tokens.begin, Min(tokens.size, kMaxSequenceLength)};
-  }
-  const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
-  const int32_t last = Clamp(table.last_page_len.Low(entry), 0, table.page_size);
-  const int64_t used = table.num_pages == 0 ? 0 : int64_t{pages.size - 1} * table.page_size + last;
+  // The loads come before any use, so that on a GPU they travel together.
+  const int32_t begin = table.indptr.Low(entry), end = table.indptr.Low(entry + 1);
+  const int32_t last = table.paged ? table.last_page_len.Low(entry) : 0;
+  const int32_t window_start = table.window_start ? table.window_start.Low(entry) : 0;
+  const int32_t sink_tokens = table.window_start ? table.sink_tokens.Low(entry) : 0;
+  const Span listed = SpanBetween(begin, end, table.paged ? table.page_ids.size : table.page_size);
+  int64_t used = listed.size;
+  if (table.paged)
+    used =
+        table.num_pages == 0 ? 0 : (used - 1) * table.page_size + Clamp(last, 0, table.page_size);
   const auto slots = static_cast<int32_t>(Clamp<int64_t>(used, 0, kMaxSequenceLength));
-  if (!table.window_start) return {pages.begin, slots};
-  const int32_t start = Clamp(table.window_start.Low(entry), 0, slots);
-  const int32_t sinks = Clamp(table.sink_tokens.Low(entry), 0, start);
-  return {pages.begin, slots - start + sinks, sinks, start - sinks};
+  const int32_t start = Clamp(window_start, 0, slots);
+  const int32_t sinks = Clamp(sink_tokens, 0, start);
+  return {listed.begin, slots - start + sinks, sinks, start - sinks};
 }
 
 struct Slot {

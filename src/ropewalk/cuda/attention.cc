@@ -36,7 +36,7 @@ void RunPadded(AttentionJob job, Stream stream) {
   } else if (!hopper) {
     job.max_split_tokens = kMaxCount;
   }
-  if (TakesSplitKernel(job, p.q_indptr ? p.num_tokens : 1) || Tune("ALONE", 0))
+  if (TakesSplitKernel(job, p.q_indptr ? p.num_tokens : 1))
     return split::Launch<kType, kDim>(job, stream);
   if (hopper && kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128)
     return sm90::Launch<kType, 192>(job, stream);

@@ -122,6 +122,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
   };
 
   const T* source = source_of(first_head);
+  // Attention follows a cache write, and can make its plan while both kernels before it still run.
+  if (p.cache.k) ptx::LetNextKernelStart();
   ptx::TakeTurn();
   if (token >= job.end_token) return;
   // The data is asked for first, so that it travels while the position and its angles do.
@@ -232,9 +234,9 @@ void Run(const RopeParams& params, Stream stream) {
   const Kernel kernel(entry, stream, kThreads);
   const int blocks_per_head = CeilDiv(p.head_dim, wide ? 2 * kWideVector : 2);
   // Once the card is full, a thread saves work by using its angles for several heads.
-  const int64_t waves =
-      int64_t{p.num_tokens} * job.v_end * blocks_per_head / (kernel.ResidentBlocks() * kThreads);
-  job.heads_per_thread = static_cast<int>(Clamp<int64_t>(waves, 1, 4));
+  const int64_t threads = int64_t{p.num_tokens} * job.v_end * blocks_per_head;
+  const int resident = kernel.ResidentBlocks() * kThreads;
+  job.heads_per_thread = threads > 2 * resident ? 4 : threads > resident ? 2 : 1;
   job.blocks_per_head = Divisor::Of(blocks_per_head);
   job.threads_per_token = Divisor::Of(blocks_per_head * CeilDiv(job.v_end, job.heads_per_thread));
   const int tokens_per_launch = Max(1, kMaxCount / job.threads_per_token.value);

@@ -58,50 +58,37 @@ class BoxLoader {
     LookUp();
   }
 
-  // Whether this lane's page is still the one that the table names.
-  __device__ __forceinline__ bool IsCurrent() const {
-    return !p_.table.paged || !(boxed_ >> Lane() & 1) || PageAt(p_.table, listed_) == slot_.page;
+  // The page of this lane's box as it was looked up, and as the table names it now.
+  __device__ __forceinline__ int Page() const { return slot_.page; }
+  __device__ __forceinline__ int PageNow() const {
+    return p_.table.paged && boxed_ >> Lane() & 1 ? p_.table.page_ids.Low(listed_) : slot_.page;
   }
 
-  // Calls `copy(offset in the tile, coordinates)` in one lane for each of this block's boxes. The
-  // blocks of a team take turns.
-  template <int kTeam, class Copy>
-  __device__ __forceinline__ void ForEachBox(bool all_panels, Copy copy) const {
-    if constexpr (ptx::kHopper) {
-      constexpr int kBatch = Min(4, kKeys / 16 / kTeam);
-      const int kv_head = stream_.kv_head;
-      const unsigned boxes = OfTile(boxed_);
+  // Calls `copy(offset in the tile, coordinates)` for each of this block's boxes, in the box's
+  // lane. The blocks of a team take turns.
+  template <class Copy>
+  __device__ __forceinline__ void ForEachBox(const BoxedTensor& tensor, int team, Copy copy) const {
+    const uint32_t box = Lane() - lane_;
+    if (box < Boxes() && boxed_ >> Lane() & 1 && ((box ^ blockIdx.x) & team - 1) == 0) {
 #pragma unroll 1
-      for (int first = blockIdx.x % kTeam; boxes >> first; first += kBatch * kTeam) {
-        Slot slots[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int lane = lane_ + first + i * kTeam;
-          slots[i] = {__shfl_sync(kAllLanes, slot_.page, lane),
-                      __shfl_sync(kAllLanes, slot_.index, lane)};
-        }
-        if (!ptx::ElectOne()) continue;
-        // Whole bands are the rule for tiles that have them.
-#pragma unroll Tile::kBandRows == kKeys ? Tile::kPanels : 1
-        for (int panel = 0; panel < (all_panels ? 1 : Tile::kPanels); ++panel) {
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            const int box = first + i * kTeam;
-            if (boxes >> box & 1)
-              copy(Tile::RowOffset(box << shift_) + panel * Tile::kPanelBytes,
-                   int4{panel * kPanelWidth / kElementBytes, slots[i].index, kv_head,
-                        slots[i].page});
-          }
-        }
+      for (int panel = 0; panel < (tensor.all_panels ? 1 : Tile::kPanels); ++panel) {
+        if constexpr (ptx::kHopper)
+          copy(Tile::RowOffset(box << shift_) + panel * Tile::kPanelBytes,
+               int4{panel * kPanelWidth / kElementBytes, slot_.index, stream_.kv_head, slot_.page});
       }
     }
+  }
+
+  // Starts the tile on its way to L2.
+  __device__ __forceinline__ void Prefetch(const BoxedTensor& tensor, int team = 1) const {
+    ForEachBox(tensor, team, [&](uint32_t, int4 at) { ptx::PrefetchBox(tensor.map, at); });
   }
 
   // Fills a tile that warps read with ordinary loads.
   __device__ __forceinline__ void Load(Tile tile, const BoxedTensor& tensor,
                                        const Pages<const void>& pages, int dim, ptx::Barrier& full,
                                        ptx::Reuse reuse) const {
-    ForEachBox<1>(tensor.all_panels, [&](uint32_t offset, int4 at) {
+    ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
       ptx::CopyBox(tile.address + offset, tensor.map, at, full, reuse);
     });
     if (OfTile(gathered_)) {
@@ -117,11 +104,11 @@ class BoxLoader {
                                               const Pages<const void>& pages, int dim,
                                               ptx::Barrier& full, int team) const {
     if (team == 1) {
-      ForEachBox<1>(false, [&](uint32_t offset, int4 at) {
+      ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
         ptx::CopyBox(tile.address + offset, tensor.map, at, full, ptx::Reuse::kNormal);
       });
     } else {
-      ForEachBox<2>(false, [&](uint32_t offset, int4 at) {
+      ForEachBox(tensor, 2, [&](uint32_t offset, int4 at) {
         ptx::CopyBoxToPair(tile.address + offset, tensor.map, at, full);
       });
     }

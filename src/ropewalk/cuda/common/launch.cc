@@ -78,7 +78,7 @@ Kernel::Kernel(const void* entry, Stream stream, int threads, int shared_bytes)
 void Kernel::Launch(int blocks, const void* arguments, bool overlap, int cluster_size) const {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (overlap && built_for_hopper_ && Tune("PDL", 1)) {
+  if (overlap && built_for_hopper_) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

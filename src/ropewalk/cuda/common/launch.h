@@ -3,8 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
-
 #include "ropewalk/cuda/backend.h"
 
 namespace ropewalk::cuda {
@@ -61,11 +59,6 @@ class Kernel {
   int blocks_per_multiprocessor_;
   bool built_for_hopper_;
 };
-
-inline int Tune(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 

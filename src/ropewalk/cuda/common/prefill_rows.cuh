@@ -40,8 +40,9 @@ class RowMask {
     if (__builtin_expect(static_cast<bool>(job.params.mask.tree_indptr), false)) {
       const Span tree = TreeOf(job.params, item.entry);
       visible[0] = visible[1] = 0;
+      const int bits = min(kKeys / 4, CeilDiv(item.entry.keys.size - first_key, 8) * 2);
 #pragma unroll 1
-      for (int bit = 0; bit < kKeys / 4; ++bit) {
+      for (int bit = 0; bit < bits; ++bit) {
         const int key = first_key + bit / 2 * 8 + Lane() % 4 * 2 + bit % 2;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

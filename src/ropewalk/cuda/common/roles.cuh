@@ -28,6 +28,28 @@ __device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
   ptx::ForgetCachedReads();
 }
 
+// Lets a warp learn, without waiting, whether its inputs are ready. If not, it has time for a
+// guess.
+class InputSignal {
+ public:
+  __device__ __forceinline__ void Init() {
+    if (threadIdx.x % 32 == 0) ready_.Init(1);
+  }
+  // For one warp that has nothing to do before then.
+  __device__ __forceinline__ void Raise() {
+    if (threadIdx.x % 32 == 0) ready_.Arrive();
+  }
+  // Either returns true, or has awaited the inputs.
+  __device__ __forceinline__ bool LeavesTimeToGuess(const AttentionJob& job) {
+    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, 500))) return true;
+    AwaitInputs(job);
+    return false;
+  }
+
+ private:
+  ptx::Barrier ready_;
+};
+
 // Later kernels wait for the follower alone, so it must outlast its leader.
 __device__ __forceinline__ void EndAttention(const AttentionJob& job) {
   if (job.role != Role::kLeader && blockIdx.x == 0) ptx::WaitForPreviousKernel();

@@ -39,7 +39,8 @@ BoxedTensor Box(const void* data, DType dtype, int dim, int panels, Axis inner, 
   BoxedTensor tensor{};
   for (int i = 0; i < 4; ++i) {
     const int64_t stride = axes[i].size == 1 ? panel_width : axes[i].stride;
-    if (axes[i].size < 1 || stride <= 0 || stride >= int64_t{1} << 39) return tensor;
+    const bool aligned = (reinterpret_cast<uintptr_t>(data) | bytes * stride) % 16 == 0;
+    if (axes[i].size < 1 || stride <= 0 || stride >= int64_t{1} << 39 || !aligned) return tensor;
     sizes[i + 1] = axes[i].size;
     strides[i] = bytes * stride;
     box[i + 1] = axes[i].box;
@@ -47,8 +48,7 @@ BoxedTensor Box(const void* data, DType dtype, int dim, int panels, Axis inner, 
   const CUresult result = Encoder()(
       &tensor.map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
       const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B,
-      (CUtensorMapL2promotion)Tune("PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) tensor.box_rows = inner.box * middle.box;
   tensor.all_panels = panels > 1;
@@ -70,8 +70,7 @@ BoxedPages BoxPages(const AttentionParams& p, int band_rows, int panels) {
   // The swizzle repeats every 8 rows.
   if (rows < 8) return {};
   const auto box = [&](const Pages<const void>& pages, int dim) {
-    const bool all_panels =
-        rows == band_rows && dim * ByteSize(p.kv_dtype) % 128 == 0 && Tune("ALL", 1);
+    const bool all_panels = rows == band_rows && dim * ByteSize(p.kv_dtype) % 128 == 0;
     return Box(pages.data, p.kv_dtype, dim, all_panels ? panels : 1,
                {table.page_size, pages.slot_stride, rows}, {p.num_kv_heads, pages.head_stride, 1},
                {table.paged ? table.num_pages : 1, pages.page_stride, 1});

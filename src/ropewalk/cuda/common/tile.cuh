@@ -23,7 +23,7 @@ struct Tile {
 
   uint32_t address;
 
-  __device__ __forceinline__ static uint32_t RowOffset(uint32_t row) {
+  ROPEWALK_INLINE static constexpr uint32_t RowOffset(uint32_t row) {
     return kBand == kRows ? row * kPanelWidth
                           : row / kBand * kPanels * kPanelBytes + row % kBand * kPanelWidth;
   }

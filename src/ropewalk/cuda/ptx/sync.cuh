@@ -84,6 +84,20 @@ class Barrier {
         "r"(parity)
         : "memory");
   }
+  // Whether the phase ends within about `clocks`.
+  __device__ __forceinline__ bool EndsSoon(uint32_t parity, uint32_t clocks) {
+    uint32_t done;
+    const uint32_t start = clock();
+    do {
+      asm volatile(
+          "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, "
+          "p;\n}"
+          : "=r"(done)
+          : "r"(Address()), "r"(parity)
+          : "memory");
+    } while (!done && static_cast<uint32_t>(clock()) - start < clocks);
+    return done;
+  }
   __device__ __forceinline__ uint32_t Address() const { return SharedAddress(&state_); }
 
  private:

@@ -11,14 +11,14 @@ __device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// How long L2 should keep what a copy reads: the policies "evict normally" and "evict first".
+enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kNone = 0x12f0000000000000 };
+
 __device__ __forceinline__ void PrefetchBox(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
                : "memory");
 }
-
-// How long L2 should keep what a copy reads.
-enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kNone = 0x12f0000000000000 };
 
 // What lies outside the tensor arrives as zeros.
 __device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map, int4 at,

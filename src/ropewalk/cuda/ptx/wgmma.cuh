@@ -8,21 +8,13 @@
 
 namespace ropewalk::cuda::ptx {
 
-// Describes a matrix in shared memory whose groups of 8 rows lie 1,024 bytes apart.
-class MatrixDescriptor {
- public:
-  // `panel_bytes` matters only to a transposed operand wider than one panel.
-  __device__ __forceinline__ explicit MatrixDescriptor(uint32_t address, uint32_t panel_bytes = 16)
-      : low_(address >> 4 | (panel_bytes >> 4) << 16) {}
-
-  __device__ __forceinline__ uint64_t At(uint32_t byte_offset) const {
-    constexpr uint64_t kStrideAndSwizzle = uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
-    return kStrideAndSwizzle | (low_ + (byte_offset >> 4));
-  }
-
- private:
-  uint32_t low_;
-};
+// Describes a matrix in shared memory whose groups of 8 rows lie kGroupBytes apart. kPanelBytes
+// matters only to a transposed operand wider than one panel.
+template <uint32_t kGroupBytes, uint32_t kPanelBytes>
+__device__ __forceinline__ uint64_t Describe(uint32_t address, uint32_t byte_offset) {
+  constexpr uint64_t kStrideAndSwizzle = uint64_t{kGroupBytes >> 4} << 32 | uint64_t{1} << 62;
+  return kStrideAndSwizzle | ((address >> 4 | kPanelBytes >> 4 << 16) + (byte_offset >> 4));
+}
 
 __device__ __forceinline__ void BeginProducts() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

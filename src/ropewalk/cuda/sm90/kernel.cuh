@@ -12,11 +12,29 @@
 
 namespace ropewalk::cuda::sm90 {
 
+template <class Math, bool kInCrew, class Layout, class Shape>
+__device__ __forceinline__ void Compute(const PrefillJob& launch, Layout& shared,
+                                        const split::Crew<Shape>& crew, int warp) {
+  if constexpr (!kInCrew) {
+    AwaitInputs(launch.job);
+  } else if (split::Compute<Shape, false>(crew)) {
+    ptx::FenceAsyncProxy();
+  }
+  __syncwarp();
+  if (Lane() == 0) {
+    shared.tiles_free.Arrive();
+    if (launch.queue.team > 1) shared.tiles_free.ArriveAt(RankIn(2) ^ 1);
+  }
+  Math(launch, shared, warp).Run();
+  if (launch.queue.team > 1) ptx::SyncCluster();
+}
+
 template <class Shape, class Layout>
 __global__ void __launch_bounds__(kPrefillThreads, 1)
     AttentionKernel(const __grid_constant__ PrefillJob launch) {
   extern __shared__ __align__(1024) char hopper_shared[];
   Layout& shared = *reinterpret_cast<Layout*>(hopper_shared);
+  using T = Shape::T;
   const int warp = Warp();
   const int team = launch.queue.team;
   if (warp >= 4) {
@@ -34,29 +52,27 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
                                   Layout::kCrews);
   };
   if (warp < 4) {
-    ptx::ShrinkRegisters<56>();
+    ptx::ShrinkRegisters<88>();
     if (warp == 0) {
       FeedKeys(launch, shared);
     } else if (warp == 1 || warp - 2 >= Layout::kCrews) {
       AwaitInputs(launch.job);
       if constexpr (!Layout::kLatent) FeedValues(launch, shared);
     } else {
-      split::FeedCrew<false>(crew(warp - 2), launch.split_pages);
+      split::FeedCrew(crew(warp - 2), launch.split_pages);
       if (warp == 2) FeedQueries(launch, shared);
     }
     // A block stays while its partner may still arrive at its barriers.
     if (team > 1) ptx::SyncCluster();
+  } else if constexpr (!Layout::kLatent) {
+    ptx::GrowRegisters<208>();
+    Compute<PrefillMath<T, Layout>, true>(launch, shared, crew(warp / 4 - 1), warp - 4);
+  } else if (warp < 8) {
+    ptx::GrowRegisters<240>();
+    Compute<LatentMath<T, Layout, true>, true>(launch, shared, crew(0), warp - 4);
   } else {
-    ptx::GrowRegisters<224>();
-    AwaitInputs(launch.job);
-    const int group = warp / 4 - 1;
-    if (group < Layout::kCrews && split::Compute<Shape, false>(crew(group))) ptx::FenceAsyncProxy();
-    __syncwarp();
-    if (Lane() < team) shared.tiles_free.ArriveAt(Lane());
-    using Math = std::conditional_t<Layout::kLatent, LatentMath<typename Shape::T, Layout>,
-                                    PrefillMath<typename Shape::T, Layout>>;
-    Math(launch, shared, warp - 4).Run();
-    if (team > 1) ptx::SyncCluster();
+    ptx::GrowRegisters<176>();
+    Compute<LatentMath<T, Layout, false>, false>(launch, shared, crew(0), warp - 4);
   }
 }
 
@@ -70,19 +86,20 @@ void Launch(const AttentionJob& job, Stream stream) {
   // Two blocks that share their keys halve the reads from L2, unless one is often left without
   // rows.
   const int mean_rows = p.num_tokens * group / p.num_entries;
-  const int team = Tune(
-      "TEAM",
-      mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0) ? 2 : 1);
+  const int team = kDim > 64 && (mean_rows >= 8 * tile_rows ||
+                                 (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0))
+                       ? 2
+                       : 1;
   const Kernel kernel(AttentionKernel<Shape, Layout>, stream, kPrefillThreads, sizeof(Layout));
   const int blocks = CardOf(stream.device).multiprocessors / team * team;
   const split::Bounds<Shape> bounds(job);
   const Scratch scratch(stream, bounds.MailboxBytes(blocks * Layout::kCrews));
   const PrefillJob launch{
       BoxRows(p, p.q, p.qk_dim, tile_rows),
-      Tune("OBOX", 1) && tile_rows % 16 == 0
+      tile_rows % 16 == 0
           ? BoxRows(p, {p.out.data, p.out.token_stride, p.out.head_stride}, p.v_dim, 16)
           : BoxedTensor{},
-      BoxPages(p, 64, 1),
+      Layout::kLatent ? BoxPages(p, 8, Layout::KeyTile::kPanels) : BoxPages(p, 64, 1),
       bounds.Boxes(job),
       job,
       QueuePlan::Of(job, scratch.header()->queue, tile_rows, team),

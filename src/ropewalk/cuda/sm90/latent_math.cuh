@@ -7,7 +7,7 @@
 
 namespace ropewalk::cuda::sm90 {
 
-template <class T, class Layout>
+template <class T, class Layout, bool kLeads>
 class LatentMath {
  public:
   __device__ __forceinline__ LatentMath(const PrefillJob& launch, Layout& shared, int warp)
@@ -15,29 +15,29 @@ class LatentMath {
         team_(launch.queue.team),
         shared_(shared),
         row_(warp % 4 * 16),
-        leads_(warp < 4),
+
         base_(DescriptorBase(&shared)) {}
 
   __device__ __forceinline__ void Run() {
-    if (!leads_) ptx::ArriveNamed(kTaken, 2 * kGroupThreads);
+    if (!kLeads) ptx::ArriveNamed(kTaken, 2 * kGroupThreads);
 #pragma unroll 1
     for (uint32_t count = 0;; ++count) {
       const PrefillItem& item = shared_.items.Read(count);
       if (item.key_tiles == 0) break;
       Attend(item, shared_.queries.At(count));
     }
-    if (leads_) ptx::SyncNamed(kTaken, 2 * kGroupThreads);
+    if (kLeads) ptx::SyncNamed(kTaken, 2 * kGroupThreads);
   }
 
  private:
   static constexpr int kKeys = Layout::kKeys;
   static constexpr int kFeatures = Layout::kValueDim / kMathGroups;
+  static constexpr int kFirstFeature = kLeads ? 0 : kFeatures;
   static constexpr int kGiven = 1, kTaken = 2;  // barriers
   using Weights = uint32_t[kKeys / 16][4];
-  using HalfTile = Tile<kKeys, 2 * kFeatures>;
+  using HalfTile = Tile<Layout::kRows, 2 * kFeatures>;
 
   __device__ __forceinline__ void Attend(const PrefillItem& item, RingPlace queries) {
-    const uint32_t half = leads_ ? 0 : HalfTile::kBytes;
     const int first_key = item.first_key;
     const int tiles = __shfl_sync(kAllLanes, item.key_tiles, 0);
     RowMask<kKeys> mask;
@@ -53,7 +53,7 @@ class LatentMath {
       const uint32_t keys = base_ + Layout::KeyOffset(at);
       float2 factors;
       shared_.keys.WaitUntilFull(at);
-      if (leads_) {
+      if constexpr (kLeads) {
         float scores[kKeys / 2];
         StartScores<T>(scores, typename Layout::QueryTile{Varying(base_, use_)},
                        typename Layout::KeyTile{keys});
@@ -66,18 +66,19 @@ class LatentMath {
       HandOver(weights, factors);
       Rescale(out, factors);
       ptx::Pin(out);
-      StartOutput<T>(out, weights, HalfTile{keys + half}, true);
+      StartOutput<T>(out, weights, typename Layout::KeyTile{keys}, true, kFirstFeature);
       ptx::WaitProducts<0>();
       ptx::Pin(out);
       shared_.keys.ReleaseToTeam(at, team_);
     }
     float2 factors;
-    if (leads_) factors = FinishRows(job_, item, row_, softmax);
+    if (kLeads) factors = FinishRows(job_, item, row_, softmax);
     HandOver(weights, factors);
     // The queries are no longer needed.
-    const HalfTile staging = HalfTile{shared_.Queries(queries).address + half}.From(row_);
+    const HalfTile staging =
+        HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
     StageRows<T>(staging, out, factors);
-    CopyRowsOut(job_, item, row_, staging, leads_ ? 0 : kFeatures);
+    CopyRowsOut(job_, item, row_, staging, kFirstFeature);
     ptx::FenceAsyncProxy();
     __syncwarp();
     shared_.queries.Release(queries);
@@ -90,7 +91,7 @@ class LatentMath {
     const auto word = [words](int step) -> uint4& {
       return ptx::Shared<uint4>(words + step * kGroupThreads * sizeof(uint4));
     };
-    if (leads_) {
+    if constexpr (kLeads) {
       ptx::SyncNamed(kTaken, 2 * kGroupThreads);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
@@ -114,7 +115,7 @@ class LatentMath {
   const int team_;
   Layout& shared_;
   const int row_;  // the warp's first
-  const bool leads_;
+
   const uint32_t base_;
   uint32_t use_ = 0;  // tiles
 };

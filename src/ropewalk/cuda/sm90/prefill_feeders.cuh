@@ -70,7 +70,7 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
   PrefillQueue<Layout::kKeys> queue(launch.job, launch.queue);
   const bool draws = Lane() == 0 && RankIn(launch.queue.team) == 0;
   uint32_t ticket = queue.FirstTicket();
-  bool guessing = true;
+  bool guessing = shared.crews[0].inputs.LeavesTimeToGuess(launch.job);
 #pragma unroll 1
   for (uint32_t count = 0, use = 0;;) {
     const PrefillItem found = queue.Find(ticket);
@@ -92,6 +92,8 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
 #pragma unroll 1
     for (int left = found.key_tiles; left > 0; --left, ++use) {
       if (draws && left == 1) ticket = queue.Draw();
+      // MLA has room for too few tiles to hide the time that memory takes.
+      if (Layout::kLatent) loader.Prefetch(launch.pages.k, launch.queue.team);
       if (use == 0) shared.tiles_free.Wait(0);
       const RingPlace at = shared.keys.At(use);
       shared.keys.WaitUntilEmpty(at);

@@ -32,7 +32,8 @@ struct PrefillLayout {
   static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
   static constexpr int kKvStages = kDim == 64 ? 4 : 2;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
-  using KeyTile = Tile<kKeys, 2 * kKeyDim>;
+  // One copy brings a band of MLA's wide rows, where each panel would otherwise take its own.
+  using KeyTile = Tile<kKeys, 2 * kKeyDim, kLatent ? 8 : kKeys>;
   using ValueTile = Tile<kKeys, 2 * kValueDim>;
   using StagingTile = Tile<16, kDim == 128 || kDim == 256 ? 256 : 128>;
   static constexpr int kKeyStart = kQueryStages * QueryTile::kBytes;

@@ -30,14 +30,18 @@ class PrefillMath {
     Zero(out_);
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
-    // All kinds of step share this code, which then fits the instruction cache. The very first step
-    // has no weights yet, and its output is dropped.
+    // All kinds of step share this code, which then fits the instruction cache.
 #pragma unroll 1
     for (bool begins_item = true;;) {
       if (begins_item) BeginItem(*item);
       TakeTurn();
       StartScores();
-      StartOutput();
+      if (use_ > 0) {
+        StartOutput();
+      } else {  // an empty group, so that the wait below holds
+        ptx::BeginProducts();
+        ptx::CommitProducts();
+      }
       PassTurn();
       ptx::WaitProducts<1>();
       EndScores();
@@ -103,7 +107,7 @@ class PrefillMath {
   }
 
   __device__ __forceinline__ void StartOutput() {
-    if (use_ > 0) shared_.values.WaitUntilFull(KvPlace(use_ - 1));
+    shared_.values.WaitUntilFull(KvPlace(use_ - 1));
     sm90::StartOutput<T>(out_, weights_,
                          typename Layout::ValueTile{base_ + Layout::ValueOffset(KvPlace(use_ - 1))},
                          has_output_);

@@ -7,42 +7,39 @@
 
 namespace ropewalk::cuda::sm90 {
 
-template <class T, class QueryTile, class KeyTile, int kStep = 0>
+// The matrix that starts at `row` and `feature` of a tile.
+template <class Tile>
+__device__ __forceinline__ uint64_t MatrixAt(Tile tile, int row, int feature) {
+  return ptx::Describe<Tile::RowOffset(8), Tile::kPanelBytes>(
+      tile.address, Tile::RowOffset(row) + feature / 64 * Tile::kPanelBytes + feature % 64 * 2);
+}
+
+template <class T, class QueryTile, class KeyTile>
 __device__ __forceinline__ void StartScores(float (&scores)[KeyTile::kRows / 2], QueryTile queries,
                                             KeyTile keys) {
-  if constexpr (kStep == 0) {
-    ptx::Forget(scores);
-    ptx::BeginProducts();
+  ptx::Forget(scores);
+  ptx::BeginProducts();
+#pragma unroll
+  for (int feature = 0; feature < 64 * KeyTile::kPanels; feature += 16) {
+    ptx::Wgmma<T, KeyTile::kRows>(scores, MatrixAt(queries, 0, feature), MatrixAt(keys, 0, feature),
+                                  feature > 0);
   }
-  ptx::Wgmma<T, KeyTile::kRows>(
-      scores,
-      ptx::MatrixDescriptor(queries.address)
-          .At(kStep / 4 * QueryTile::kPanelBytes + kStep % 4 * 32),
-      ptx::MatrixDescriptor(keys.address).At(kStep / 4 * KeyTile::kPanelBytes + kStep % 4 * 32),
-      kStep > 0);
-  if constexpr (kStep + 1 < 4 * KeyTile::kPanels) {
-    StartScores<T, QueryTile, KeyTile, kStep + 1>(scores, queries, keys);
-  } else {
-    ptx::CommitProducts();
-  }
+  ptx::CommitProducts();
 }
 
 // Without `add`, what `out` holds is dropped.
 template <class T, int kCount, class ValueTile>
 __device__ __forceinline__ void StartOutput(float (&out)[kCount],
                                             const uint32_t (&weights)[ValueTile::kRows / 16][4],
-                                            ValueTile values, bool add) {
+                                            ValueTile values, bool add, int first_feature = 0) {
   constexpr int kWidth = Min(2 * kCount, 128);
-  const ptx::MatrixDescriptor descriptor(values.address, ValueTile::kPanelBytes);
   ptx::BeginProducts();
 #pragma unroll
-  for (int step = 0; step < ValueTile::kRows / 16; ++step) {
+  for (int key = 0; key < ValueTile::kRows; key += 16) {
 #pragma unroll
     for (int feature = 0; feature < 2 * kCount; feature += kWidth) {
-      ptx::Wgmma<T, kWidth>(
-          out + feature / 2, weights[step],
-          descriptor.At(feature / 64 * ValueTile::kPanelBytes + step * 16 * kPanelWidth),
-          add || step > 0);
+      ptx::Wgmma<T, kWidth>(out + feature / 2, weights[key / 16],
+                            MatrixAt(values, key, first_feature + feature), add || key > 0);
     }
   }
   ptx::CommitProducts();

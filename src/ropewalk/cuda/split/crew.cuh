@@ -3,6 +3,7 @@
 
 #include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/pipeline.cuh"
+#include "ropewalk/cuda/common/roles.cuh"
 #include "ropewalk/cuda/split/partial.cuh"
 
 namespace ropewalk::cuda::split {
@@ -16,7 +17,6 @@ struct Plan {
   int stages;      // tiles of K or V in a crew's ring
   int crew_bytes;  // of its tiles
   ptx::Reuse reuse;
-  int guessed_halves;
 };
 
 template <class Type, bool kIsFp8, int kDim>
@@ -46,10 +46,12 @@ struct Shape {
 struct Signals {
   Ring<kMaxStages> ring;
   Feed<Segment> segments;
+  InputSignal inputs;
 
   __device__ __forceinline__ void Init() {
     ring.Init(kWarps);
     segments.Init();
+    inputs.Init();
   }
 };
 
@@ -114,14 +116,13 @@ struct Bounds {
   // `bytes` is the shared memory that each crew may have for tiles.
   Plan PlanFor(const AttentionJob& job, void* mailboxes, int crews, int bytes) const {
     // Keys that only one unit reads should not push other data out of L2.
-    const bool read_once = job.group.value <= Shape::kTileRows && Tune("EVICT", 1);
+    const bool read_once = job.group.value <= Shape::kTileRows;
     return {static_cast<float4*>(mailboxes),
             mailboxes_per_crew,
             Divisor::Of(crews),
-            Min(Stages(bytes), Tune("STAGES", 9)),
+            Stages(bytes),
             CrewBytes(bytes),
-            read_once ? ptx::Reuse::kNone : ptx::Reuse::kNormal,
-            Tune("HALVES", 2)};
+            read_once ? ptx::Reuse::kNone : ptx::Reuse::kNormal};
   }
 
   static constexpr int Stages(int bytes) {

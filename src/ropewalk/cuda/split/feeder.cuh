@@ -19,15 +19,15 @@ __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segme
 }
 
 // It first plans while the previous kernel may still run. That plan is a guess, but good enough to
-// start the first tile on its way to L2. With kKeepsGuess it is then checked, else made again.
-template <bool kKeepsGuess, class Shape>
+// start the first tile on its way to L2. It is then checked, or else made again.
+template <class Shape>
 __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPages& pages) {
   constexpr int kHalves = Shape::kLatent ? 1 : 2;  // K and V
   const AttentionParams& p = crew.job.params;
   Signals& signals = crew.signals;
   Schedule<Shape::kKeys, Shape::kTileRows> schedule(crew.job);
   RingPlace place;
-  bool guessing = true;
+  bool guessing = signals.inputs.LeavesTimeToGuess(crew.job);
 #pragma unroll 1
   for (uint32_t count = 0;;) {
     if (count == 0) schedule.Begin(crew.place, crew.plan.crews);
@@ -36,15 +36,17 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
                                                                           pages.k.box_rows);
     if (guessing) {
       guessing = false;
-#pragma unroll 1
-      for (int half = 0; half < min(kHalves, crew.plan.guessed_halves); ++half) {
-        const BoxedTensor& tensor = half ? pages.v : pages.k;
-        loader.template ForEachBox<1>(tensor.all_panels,
-                                      [&](uint32_t, int4 at) { ptx::PrefetchBox(tensor.map, at); });
+      loader.Prefetch(pages.k);
+      if constexpr (Shape::kLatent) {
+        loader.NextTile();
+        loader.Prefetch(pages.k);
+        loader.Restart();
+      } else {
+        loader.Prefetch(pages.v);
       }
       AwaitInputs(crew.job);
-      if (!kKeepsGuess || !__all_sync(kAllLanes, loader.IsCurrent() & schedule.IsCurrent(segment)))
-        continue;
+      const int page = loader.PageNow();
+      if (!__all_sync(kAllLanes, schedule.IsCurrent(segment) && page == loader.Page())) continue;
     }
     signals.segments.Write(count++, segment);
     if (segment.key_tiles == 0) return;
@@ -53,6 +55,7 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
 #pragma unroll 1
       for (int half = 0; half < kHalves; ++half) {
         const RingPlace at = place.Take(crew.plan.stages);
+
         signals.ring.WaitUntilEmpty(at);
         ptx::Barrier& full = signals.ring.full[at.stage];
         if (left == segment.key_tiles && half == 0)

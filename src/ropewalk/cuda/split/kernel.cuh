@@ -38,9 +38,8 @@ __global__ void __launch_bounds__(kMaxCrews<Shape>* kCrewThreads, 1)
   }
   __syncthreads();
   if (feeds) {
-    FeedCrew<true>(crew, launch.pages);
+    FeedCrew(crew, launch.pages);
   } else {
-    AwaitInputs(launch.job);
     Compute<Shape, !Shape::kFp8 && !Shape::kLatent>(crew);
   }
   EndAttention(launch.job);
@@ -54,8 +53,7 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   const bool roomy = bounds.Stages(shared_bytes) >= 2;
   const int crew_bytes = roomy ? shared_bytes : card.shared_bytes_per_block - sizeof(Signals);
   // A block of one crew leaves room for the next launch to move in early.
-  const int crews =
-      roomy && bounds.pieces > card.multiprocessors && Tune("CREWS", 2) > 1 ? kMaxCrews<Shape> : 1;
+  const int crews = roomy && bounds.pieces > card.multiprocessors ? kMaxCrews<Shape> : 1;
   const int blocks = job.role == Role::kIdleFollower
                          ? kIdleBlocks
                          : static_cast<int>(Min<int64_t>(
@@ -71,10 +69,8 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
 
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
-#ifndef V_NOFP8
   if (job.params.kv_dtype == DType::kFloat8E4M3)
     return LaunchShape<Shape<Element<kType>, true, kDim>>(job, stream);
-#endif
   LaunchShape<Shape<Element<kType>, false, kDim>>(job, stream);
 }
 

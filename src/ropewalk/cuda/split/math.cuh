@@ -173,6 +173,8 @@ class SegmentMath {
       products_.ClearValuesOutside(crew_.Stage(at),
                                    {segment_.loaded.begin - key, segment_.loaded.end - key});
     products_.Accumulate(piece, crew_.Stage(at), exchange, blocks);
+    // Without the fence the arrival can overtake the loads, and the next copy with it.
+    ptx::FenceAsyncProxy();
     __syncwarp();
     ring.Release(at);
   }
@@ -195,7 +197,8 @@ class SegmentMath {
   }
 
   __device__ __forceinline__ void Collect() {
-    constexpr int kBatch = Shape::kLatent ? 4 : Min(8, (kBlocks == 1 ? 16 : 8) / kFragments);
+    // This code runs once, from a cold instruction cache, so a short loop beats a wide one.
+    constexpr int kBatch = Clamp(8 / kFragments, 1, kBlocks == 1 ? 4 : 2);
     const uint32_t piece_tiles = segment_.piece_tiles, stretch = segment_.stretch;
     const uint32_t past_own = segment_.overrun + Lane() * piece_tiles;
     const int sender = segment_.rank + 1 + past_own / stretch;
@@ -247,6 +250,8 @@ class SegmentMath {
 // Returns whether the crew had any work.
 template <class Shape, bool kMayRotate>
 __device__ __forceinline__ bool Compute(const Crew<Shape>& crew) {
+  AwaitInputs(crew.job);
+  if (CrewWarp() == 0) crew.signals.inputs.Raise();
   RingPlace place;
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {

@@ -1,0 +1,134 @@
+"""What shows only when a GPU is full: shared-out work, races, and launches that overlap."""
+
+import numpy as np
+import pytest
+import torch
+
+import reference
+import ropewalk
+from arrays import to_numpy
+
+pytestmark = pytest.mark.cuda
+PAGE = 16
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def indptr(counts):
+    return ints([0, *np.cumsum(counts).tolist()])
+
+
+class Paged:
+    """Entries of (rows, keys) on shuffled pages, made on the GPU."""
+
+    def __init__(self, entries, heads, dim=128):
+        torch.manual_seed(0)
+        self.entries = entries
+        self.latent = dim > 256
+        counts = [-(-keys // PAGE) for _, keys in entries]
+        page = (PAGE, dim) if self.latent else (2, heads[1], PAGE, dim)
+        options = {"dtype": torch.float16, "device": "cuda"}
+        self.pages = torch.randn(sum(counts), *page, **options)
+        self.q = torch.randn(sum(rows for rows, _ in entries), heads[0], dim, **options)
+        self.q_indptr = indptr([rows for rows, _ in entries])
+        self.page_indptr = indptr(counts)
+        self.page_ids = torch.randperm(sum(counts), dtype=torch.int32, device="cuda")
+        self.last = ints([(keys - 1) % PAGE + 1 for _, keys in entries])
+
+    def attend(self, q, q_indptr, *table):
+        function = ropewalk.mla_attention if self.latent else ropewalk.paged_attention
+        return function(q, q_indptr, self.pages, *table)
+
+    def run(self):
+        return self.attend(self.q, self.q_indptr, self.page_indptr, self.page_ids, self.last)
+
+    def rows(self, i):
+        return slice(*self.q_indptr[i : i + 2].tolist())
+
+    def ids(self, i):
+        return self.page_ids[slice(*self.page_indptr[i : i + 2].tolist())]
+
+    def run_alone(self, i):
+        q, ids = self.q[self.rows(i)], self.ids(i)
+        return self.attend(q, indptr([len(q)]), indptr([len(ids)]), ids, self.last[i : i + 1])
+
+    def keys_and_values(self, i):
+        pages = self.pages[self.ids(i).long()]
+        if self.latent:
+            k = pages.flatten(0, 1)[:, None]
+            k, v = k, k[..., :512]
+        else:
+            k, v = pages.permute(1, 0, 3, 2, 4).flatten(1, 2)
+        return [to_numpy(t[: self.entries[i][1]].contiguous()) for t in (k, v)]
+
+
+def uneven(count, most_rows, most_keys):
+    rng = np.random.default_rng(count)
+    rows = rng.integers(0, most_rows + 1, count)
+    return [(int(n), int(n + rng.integers(1, most_keys))) for n in rows]
+
+
+BATCHES = {
+    "decode": ([(1, 4096)] * 16, (64, 8)),
+    "group of 7": ([(1, 4001)] * 16, (28, 4)),
+    "long among short": ([(1, 513)] * 20 + [(1, 40001), (2, 9000), (1, 17000)] * 2, (8, 2)),
+    "many entries": (uneven(300, 9, 700), (8, 2), 64),
+    "mixed": (uneven(40, 3, 3000) + [(700, 2000), (1, 20000), (333, 333)], (8, 2)),
+    "prefill in pairs": ([(1100, 1500), (513, 513), (900, 4000)], (32, 8)),
+    "wide heads": (uneven(20, 4, 9000) + [(600, 1000)], (4, 2), 256),
+    "mla": (uneven(50, 3, 5000), (16, 1), 576),
+    "mla in pairs": ([(1, 1000 + 37 * i) for i in range(80)], (128, 1), 576),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_every_entry_is_right_and_has_its_own_bits(name):
+    batch = Paged(*BATCHES[name])
+    out = batch.run()
+    for i, (rows, _) in enumerate(batch.entries):
+        if rows:
+            assert torch.equal(out[batch.rows(i)], batch.run_alone(i)), f"entry {i}"
+    for i in (0, len(batch.entries) // 2, len(batch.entries) - 1):
+        q, got = (to_numpy(t[batch.rows(i)][-3:]) for t in (batch.q, out))
+        if len(q):
+            expected = reference.attention(q, *batch.keys_and_values(i))
+            reference.assert_attention_close(got, expected, "float16")
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_thousands_of_calls_give_one_result(name):
+    """A tile that is overwritten too early shows in about one call of a hundred."""
+    batch = Paged(*BATCHES[name])
+    first = batch.run()
+    differing = torch.zeros((), dtype=torch.int64, device="cuda")
+    for _ in range(200):
+        differing += (torch.stack([batch.run() for _ in range(10)]) != first).sum()
+    assert differing.item() == 0
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize("changed", ["last", "page_ids", "page_indptr"])
+def test_indices_that_the_previous_kernel_writes(rows, changed):
+    """Attention starts early and guesses from the indices. Here the guess is always wrong."""
+    batch = Paged([(rows, 256)] * 7, (8, 2))
+    new = getattr(batch, changed)
+    old = {"last": new - 5, "page_ids": new.flip(0), "page_indptr": new // 2}[changed]
+    expected = batch.run()
+
+    # Our own cache write lets the next kernel start at once, and writes its last token late.
+    tokens, width = 1 << 16, 128
+    source = torch.zeros(tokens, 1, width, dtype=torch.int32, device="cuda")
+    source[-1, 0, : len(new)] = new
+    target = torch.zeros(1, 2, 1, tokens, width, dtype=torch.int32, device="cuda")
+    live = target[0, 1, 0, -1, : len(new)]
+    setattr(batch, changed, live)
+    words = source.view(torch.float32)
+    table = (ints([0, 1]), ints([0]), ints([tokens]))
+    new_tokens = ints([0, tokens])
+    for _ in range(20):
+        live.copy_(old)
+        torch.cuda._sleep(1_000_000)
+        ropewalk.append_paged_kv(words, words, new_tokens, target.view(torch.float32), *table)
+        assert torch.equal(batch.run(), expected)
