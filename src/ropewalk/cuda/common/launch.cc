@@ -7,6 +7,21 @@
 #include <utility>
 
 namespace ropewalk::cuda {
+namespace {
+
+bool PortablePathIsForced() {
+  static const bool portable = [] {
+    const char* setting = std::getenv("ROPEWALK_CUDA_PATH");
+    const std::string path = setting ? setting : "";
+    if (!path.empty() && path != "sm80" && path != "sm90") {
+      throw std::invalid_argument("ROPEWALK_CUDA_PATH is \"" + path + "\"; expected sm80 or sm90");
+    }
+    return path == "sm80";
+  }();
+  return portable;
+}
+
+}  // namespace
 
 void Check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -34,7 +49,8 @@ const Card& CardOf(int device) {
   };
   const Card card{attribute(cudaDevAttrComputeCapabilityMajor),
                   attribute(cudaDevAttrMultiProcessorCount),
-                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                  PortablePathIsForced() ? kLeastSharedBytes
+                                         : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   if (card.major < 8) {
     throw std::runtime_error("CUDA device " + std::to_string(device) + " has compute capability " +
                              std::to_string(card.major) + ".x; ropewalk needs 8.0 or later");
@@ -42,17 +58,7 @@ const Card& CardOf(int device) {
   return cards[device] = card;
 }
 
-bool UsesHopperPath(int device) {
-  static const bool portable = [] {
-    const char* setting = std::getenv("ROPEWALK_CUDA_PATH");
-    const std::string path = setting ? setting : "";
-    if (!path.empty() && path != "sm80" && path != "sm90") {
-      throw std::invalid_argument("ROPEWALK_CUDA_PATH is \"" + path + "\"; expected sm80 or sm90");
-    }
-    return path == "sm80";
-  }();
-  return !portable && CardOf(device).major == 9;
-}
+bool UsesHopperPath(int device) { return !PortablePathIsForced() && CardOf(device).major == 9; }
 
 Kernel::Kernel(const void* entry, Stream stream, int threads, int shared_bytes)
     : entry_(entry), stream_(stream), threads_(threads), shared_bytes_(shared_bytes) {

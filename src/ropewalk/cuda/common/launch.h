@@ -23,6 +23,9 @@ class DeviceScope {
   int previous_;
 };
 
+// What a block can have on the smallest cards that run the portable kernels.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
 struct Card {
   int major = 0;
   int multiprocessors = 0;
@@ -31,7 +34,7 @@ struct Card {
 
 const Card& CardOf(int device);
 
-// ROPEWALK_CUDA_PATH=sm80 makes a Hopper card run what other cards run.
+// ROPEWALK_CUDA_PATH=sm80 makes any card run what the smallest do, in as little shared memory.
 bool UsesHopperPath(int device);
 
 // A kernel that takes one struct, made ready on the current device. Every such kernel calls

@@ -195,6 +195,7 @@ __global__ void __launch_bounds__(32 * Block::kWarps)
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
   using Block = PrefillBlock<Element<kType>, kDim>;
+  static_assert(Block::kTileBytes + sizeof(PrefillItem) <= kLeastSharedBytes);
   const Kernel kernel(PrefillKernel<Block>, stream, 32 * Block::kWarps,
                       Block::kTileBytes + sizeof(PrefillItem));
   const Scratch scratch(stream);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ropewalk/cuda/attention_kernels.h"
+#include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/scratch.h"
 #include "ropewalk/cuda/sm90/latent_math.cuh"
 #include "ropewalk/cuda/sm90/prefill_feeders.cuh"
@@ -93,7 +94,8 @@ void Launch(const AttentionJob& job, Stream stream) {
   const Kernel kernel(AttentionKernel<Shape, Layout>, stream, kPrefillThreads, sizeof(Layout));
   const int blocks = CardOf(stream.device).multiprocessors / team * team;
   const split::Bounds<Shape> bounds(job);
-  const Scratch scratch(stream, bounds.MailboxBytes(blocks * Layout::kCrews));
+  const int crews = blocks * Layout::kCrews;
+  const Scratch scratch(stream, bounds.MailboxBytes(crews));
   const PrefillJob launch{
       BoxRows(p, p.q, p.qk_dim, tile_rows),
       tile_rows % 16 == 0
@@ -103,8 +105,8 @@ void Launch(const AttentionJob& job, Stream stream) {
       bounds.Boxes(job),
       job,
       QueuePlan::Of(job, scratch.header()->queue, tile_rows, team),
-      bounds.PlanFor(job, scratch.mailboxes(), blocks * Layout::kCrews,
-                     kTileBytes / Layout::kCrews)};
+      bounds.PlanFor(job, scratch.mailboxes(), crews,
+                     Shape::StagesWithin(kTileBytes / Layout::kCrews))};
   kernel.Launch(blocks, &launch, true, team);
 }
 

@@ -1,7 +1,6 @@
 // The sizes and the shared memory of a crew: four warps that compute and one that feeds them.
 #pragma once
 
-#include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/pipeline.cuh"
 #include "ropewalk/cuda/common/roles.cuh"
 #include "ropewalk/cuda/split/partial.cuh"
@@ -34,13 +33,26 @@ struct Shape {
   using QueryTile = Tile<kTileRows, kDim * 2>;
   using Result = Partial<kFragments>;
 
-  // The ring's tiles follow it.
+  // The ring's tiles follow it, and then the queries.
   struct alignas(1024) Exchange {
-    char queries[2][QueryTile::kBytes];      // of even and odd segments
     uint32_t weights[kMaxBlocks][kKeys][4];  // for each block of rows and each key, 8 weights
     float4 tops[kTileRows];                  // for each row, one number from each warp
     float4 sums[kTileRows];
   };
+
+  // The feeder runs ahead by as many segments as the ring holds tiles of K, and each needs a place
+  // for its queries.
+  ROPEWALK_INLINE static constexpr int QueryTiles(int stages) {
+    return kLatent ? stages : CeilDiv(stages, 2);
+  }
+  static constexpr int Bytes(int stages) {
+    return sizeof(Exchange) + stages * KvTile::kBytes + QueryTiles(stages) * QueryTile::kBytes;
+  }
+  static constexpr int StagesWithin(int bytes) {
+    int stages = kLatent ? 2 : kMaxStages;
+    while (stages > 0 && Bytes(stages) > bytes) --stages;
+    return stages;
+  }
 };
 
 struct Signals {
@@ -77,7 +89,8 @@ struct Crew {
   }
 
   __device__ __forceinline__ Shape::QueryTile Queries(uint32_t segment) const {
-    return {ptx::SharedAddress(exchange.queries[segment % 2])};
+    const uint32_t tile = segment & Shape::QueryTiles(plan.stages) - 1;
+    return {Stage({static_cast<uint32_t>(plan.stages)}).address + tile * Shape::QueryTile::kBytes};
   }
   __device__ __forceinline__ Shape::KvTile Stage(RingPlace at) const {
     return {ptx::SharedAddress(&exchange + 1) + at.stage * Shape::KvTile::kBytes};
@@ -113,25 +126,15 @@ struct Bounds {
     return BoxPages(job.params, kBandKeys, Shape::KvTile::kPanels);
   }
 
-  // `bytes` is the shared memory that each crew may have for tiles.
-  Plan PlanFor(const AttentionJob& job, void* mailboxes, int crews, int bytes) const {
+  Plan PlanFor(const AttentionJob& job, void* mailboxes, int crews, int stages) const {
     // Keys that only one unit reads should not push other data out of L2.
     const bool read_once = job.group.value <= Shape::kTileRows;
     return {static_cast<float4*>(mailboxes),
             mailboxes_per_crew,
             Divisor::Of(crews),
-            Stages(bytes),
-            CrewBytes(bytes),
+            stages,
+            Shape::Bytes(stages),
             read_once ? ptx::Reuse::kNone : ptx::Reuse::kNormal};
-  }
-
-  static constexpr int Stages(int bytes) {
-    // With more, the feeder could be two segments ahead, and overwrite queries that are in use.
-    return Min(Shape::kLatent ? 2 : kMaxStages,
-               (bytes - int{sizeof(typename Shape::Exchange)}) / Shape::KvTile::kBytes);
-  }
-  static constexpr int CrewBytes(int bytes) {
-    return sizeof(typename Shape::Exchange) + Stages(bytes) * Shape::KvTile::kBytes;
   }
 };
 

@@ -55,7 +55,6 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
 #pragma unroll 1
       for (int half = 0; half < kHalves; ++half) {
         const RingPlace at = place.Take(crew.plan.stages);
-
         signals.ring.WaitUntilEmpty(at);
         ptx::Barrier& full = signals.ring.full[at.stage];
         if (left == segment.key_tiles && half == 0)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ropewalk/cuda/attention_kernels.h"
+#include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/scratch.h"
 #include "ropewalk/cuda/split/feeder.cuh"
 #include "ropewalk/cuda/split/math.cuh"
@@ -47,23 +48,26 @@ __global__ void __launch_bounds__(kMaxCrews<Shape>* kCrewThreads, 1)
 
 template <class Shape>
 void LaunchShape(const AttentionJob& job, Stream stream) {
+  static_assert(Shape::StagesWithin(kLeastSharedBytes - sizeof(Signals) - 1024) >=
+                (Shape::kLatent ? 1 : 2));
   const Card& card = CardOf(stream.device);
   const Bounds<Shape> bounds(job);
-  const int shared_bytes = card.shared_bytes_per_block / kMaxCrews<Shape> - sizeof(Signals) - 1024;
-  const bool roomy = bounds.Stages(shared_bytes) >= 2;
-  const int crew_bytes = roomy ? shared_bytes : card.shared_bytes_per_block - sizeof(Signals);
+  const auto stages_of = [&](int crews) {
+    return Shape::StagesWithin(card.shared_bytes_per_block / crews - sizeof(Signals) - 1024);
+  };
+  const int most_crews = stages_of(kMaxCrews<Shape>) >= 2 ? kMaxCrews<Shape> : 1;
+  const int stages = stages_of(most_crews);
   // A block of one crew leaves room for the next launch to move in early.
-  const int crews = roomy && bounds.pieces > card.multiprocessors ? kMaxCrews<Shape> : 1;
-  const int blocks = job.role == Role::kIdleFollower
-                         ? kIdleBlocks
-                         : static_cast<int>(Min<int64_t>(
-                               card.multiprocessors, bounds.pieces + job.params.num_entries - 1));
+  const int crews = bounds.pieces > card.multiprocessors ? most_crews : 1;
+  const int64_t most_blocks =
+      job.role == Role::kIdleFollower ? kIdleBlocks : bounds.pieces + job.params.num_entries - 1;
+  const auto blocks = static_cast<int>(Min<int64_t>(card.multiprocessors, most_blocks));
   const Kernel kernel(SplitKernel<Shape>, stream, crews * kCrewThreads,
-                      crews * (bounds.CrewBytes(crew_bytes) + sizeof(Signals)));
+                      crews * (Shape::Bytes(stages) + sizeof(Signals)));
   const Scratch scratch(stream, bounds.MailboxBytes(blocks * crews));
   const SplitJob launch{
       UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Boxes(job) : BoxedPages{},
-      job, bounds.PlanFor(job, scratch.mailboxes(), blocks * crews, crew_bytes)};
+      job, bounds.PlanFor(job, scratch.mailboxes(), blocks * crews, stages)};
   kernel.Launch(blocks, &launch);
 }
 
