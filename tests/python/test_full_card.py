@@ -1,5 +1,7 @@
 """What shows only when a GPU is full: shared-out work, races, and launches that overlap."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -106,6 +108,18 @@ def test_thousands_of_calls_give_one_result(name):
     for _ in range(200):
         differing += (torch.stack([batch.run() for _ in range(10)]) != first).sum()
     assert differing.item() == 0
+
+
+def test_threads_on_one_stream_with_calls_of_two_launches():
+    """FP8 pages take a leader and a follower, and no other call may come between them."""
+    batches = [Paged([(1, 9000), (rows, 600), (1, 300)], (8, 2)) for rows in (10, 15, 300, 500)]
+    for batch in batches:
+        batch.pages = batch.pages.to(torch.float8_e4m3fn)
+    expected = [batch.run() for batch in batches]
+    with ThreadPoolExecutor(len(batches)) as pool:
+        repeats = pool.map(lambda batch: [batch.run() for _ in range(300)], batches)
+        for outputs, wanted in zip(repeats, expected, strict=True):
+            assert (torch.stack(outputs) == wanted).all()
 
 
 @pytest.mark.parametrize("rows", [1, 200])

@@ -37,5 +37,5 @@ foreach(target ropewalk_cuda ropewalk_cuda_sm90)
   target_link_libraries(${target} PUBLIC ropewalk_core)
   target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills;-Xfatbin=-compress-all>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 endforeach()

@@ -1,4 +1,6 @@
 // Picks the kernels for an attention call.
+#include <utility>
+
 #include "ropewalk/cuda/attention_kernels.h"
 #include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/scratch.h"
@@ -14,15 +16,14 @@ constexpr int kMaxSplitRows = 32;
 template <DType kType, int kDim>
 void RunBoth(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  if (TakesSplitKernel(job, CeilDiv(p.num_tokens, p.num_entries))) {
-    split::Launch<kType, kDim>(job, stream);
-    job.role = p.num_tokens <= p.num_entries ? Role::kIdleFollower : Role::kFollower;
-    sm80::Launch<kType, kDim>(job, stream);
-  } else {
-    sm80::Launch<kType, kDim>(job, stream);
-    job.role = p.num_entries == 1 ? Role::kIdleFollower : Role::kFollower;
-    split::Launch<kType, kDim>(job, stream);
-  }
+  auto* leader = split::Launch<kType, kDim>;
+  auto* follower = sm80::Launch<kType, kDim>;
+  if (!TakesSplitKernel(job, CeilDiv(p.num_tokens, p.num_entries))) std::swap(leader, follower);
+  // No other thread's kernel may come between the two.
+  const Scratch held(stream);
+  leader(job, stream);
+  job.follows = true;
+  follower(job, stream);
 }
 
 template <DType kType, int kDim>

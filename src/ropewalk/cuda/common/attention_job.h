@@ -26,12 +26,6 @@ struct ScoreRule {
   }
 };
 
-// Two kernels may share a call. They write different rows, so the second need not wait for the
-// first. An idle follower most likely has no work, and gets few blocks.
-enum class Role : uint8_t { kLeader, kFollower, kIdleFollower };
-
-inline constexpr int kIdleBlocks = 4;
-
 // The kernels pack the query heads that share a KV head: packed row r of an entry is head
 // r % group of token r / group.
 struct AttentionJob {
@@ -39,7 +33,8 @@ struct AttentionJob {
   ScoreRule scores;
   Divisor group;
   int32_t max_split_tokens = 0;
-  Role role = Role::kLeader;
+  // Two kernels may share a call. They write different rows, so the second need not wait.
+  bool follows = false;
 };
 
 // The choice looks at the entry alone, so its bits do not depend on the batch.

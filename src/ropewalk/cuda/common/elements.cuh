@@ -65,9 +65,6 @@ __device__ __forceinline__ uint32_t Pack(float low, float high) {
   }
 }
 
-template <class T>
-inline constexpr uint32_t kPairOfOnes = std::is_same_v<T, half> ? 0x3c003c00 : 0x3f803f80;
-
 // Widens FP8 bytes 1 and 3 of a word, exactly: their bits move to where T keeps its own, and a
 // power of two makes up for the exponent bias. FP8's NaN comes out as 480.
 template <class T>

@@ -27,7 +27,8 @@ struct QueuePlan {
 __device__ __forceinline__ int RankIn(int team) { return blockIdx.x & team - 1; }
 
 // Key tiles begin at multiples of their size in the entry's page list, where pages begin too. Rows
-// thus meet the same tiles however they are grouped, and a tile that is hidden changes no bit.
+// thus meet the same tiles however they are grouped, and a hidden tile of finite values changes no
+// bit.
 template <int kTileKeys>
 class PrefillQueue {
  public:

@@ -23,7 +23,7 @@ __device__ __forceinline__ void Prepare(const AttentionJob& job, const BoxedPage
 // Until it has called this, a thread may only guess from what it reads. A follower starts only once
 // its leader has waited, so its inputs are ready.
 __device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
-  if (job.role == Role::kLeader) ptx::WaitForPreviousKernel();
+  if (!job.follows) ptx::WaitForPreviousKernel();
   ptx::LetNextKernelStart();
   ptx::ForgetCachedReads();
 }
@@ -52,7 +52,7 @@ class InputSignal {
 
 // Later kernels wait for the follower alone, so it must outlast its leader.
 __device__ __forceinline__ void EndAttention(const AttentionJob& job) {
-  if (job.role != Role::kLeader && blockIdx.x == 0) ptx::WaitForPreviousKernel();
+  if (job.follows && blockIdx.x == 0) ptx::WaitForPreviousKernel();
 }
 
 }  // namespace ropewalk::cuda

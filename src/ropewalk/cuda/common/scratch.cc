@@ -26,7 +26,7 @@ struct Block {
   Owner owner;
   ScratchHeader* memory = nullptr;
   size_t mailbox_bytes = 0;
-  std::mutex in_use;
+  std::recursive_mutex in_use;
   std::atomic<bool> abandoned = false;  // its graph is gone
 };
 
@@ -87,7 +87,8 @@ void Allocate(Block& block, size_t mailbox_bytes) {
         Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
       });
   if (block.memory) {
-    cudaFreeAsync(block.memory, static_cast<cudaStream_t>(block.owner.stream));
+    Check(cudaFreeAsync(block.memory, static_cast<cudaStream_t>(block.owner.stream)),
+          "free outgrown scratch memory");
     Held().bytes -= sizeof(ScratchHeader) + block.mailbox_bytes;
   }
   block.memory = static_cast<ScratchHeader*>(memory);

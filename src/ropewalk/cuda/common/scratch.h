@@ -27,7 +27,7 @@ class Scratch {
   void* mailboxes() const { return header_ + 1; }
 
  private:
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<std::recursive_mutex> lock_;
   ScratchHeader* header_;
 };
 

@@ -16,7 +16,6 @@ inline constexpr int kChunkBytes = 16;
 template <int kTileRows, int kRowBytes, int kBand = kTileRows>
 struct Tile {
   static constexpr int kRows = kTileRows;
-  static constexpr int kBandRows = kBand;
   static constexpr int kPanels = CeilDiv(kRowBytes, kPanelWidth);
   static constexpr int kPanelBytes = kBand * kPanelWidth;
   static constexpr int kBytes = kPanels * kRows * kPanelWidth;

@@ -23,8 +23,8 @@ __device__ __forceinline__ void ForgetCachedReads() {
 #endif
 }
 
-// What a kernel calls before it first touches its tensors. In this order, at most one kernel of
-// a stream stands waiting.
+// What a kernel calls before it first touches its tensors. In this order, waiting kernels do not
+// pile up on the card.
 __device__ __forceinline__ void TakeTurn() {
   WaitForPreviousKernel();
   LetNextKernelStart();

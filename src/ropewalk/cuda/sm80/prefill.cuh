@@ -204,10 +204,7 @@ void Launch(const AttentionJob& job, Stream stream) {
   const int64_t most_tickets =
       (CeilDiv<int64_t>(p.num_tokens * job.group.value, Block::kRows) + p.num_entries - 1) *
       p.num_kv_heads;
-  kernel.Launch(
-      static_cast<int>(Min<int64_t>(
-          most_tickets, job.role == Role::kIdleFollower ? kIdleBlocks : kernel.ResidentBlocks())),
-      &launch);
+  kernel.Launch(static_cast<int>(Min<int64_t>(most_tickets, kernel.ResidentBlocks())), &launch);
 }
 
 }  // namespace ropewalk::cuda::sm80

@@ -59,8 +59,7 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   const int stages = stages_of(most_crews);
   // A block of one crew leaves room for the next launch to move in early.
   const int crews = bounds.pieces > card.multiprocessors ? most_crews : 1;
-  const int64_t most_blocks =
-      job.role == Role::kIdleFollower ? kIdleBlocks : bounds.pieces + job.params.num_entries - 1;
+  const int64_t most_blocks = bounds.pieces + job.params.num_entries - 1;
   const auto blocks = static_cast<int>(Min<int64_t>(card.multiprocessors, most_blocks));
   const Kernel kernel(SplitKernel<Shape>, stream, crews * kCrewThreads,
                       crews * (Shape::Bytes(stages) + sizeof(Signals)));
