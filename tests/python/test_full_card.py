@@ -122,17 +122,17 @@ def test_threads_on_one_stream_with_calls_of_two_launches():
             assert (torch.stack(outputs) == wanted).all()
 
 
-@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize(("count", "rows"), [(7, 1), (100, 1), (7, 200)])
 @pytest.mark.parametrize("changed", ["last", "page_ids", "page_indptr"])
-def test_indices_that_the_previous_kernel_writes(rows, changed):
+def test_indices_that_the_previous_kernel_writes(count, rows, changed):
     """Attention starts early and guesses from the indices. Here the guess is always wrong."""
-    batch = Paged([(rows, 256)] * 7, (8, 2))
+    batch = Paged([(rows, 256)] * count, (8, 2))
     new = getattr(batch, changed)
     old = {"last": new - 5, "page_ids": new.flip(0), "page_indptr": new // 2}[changed]
     expected = batch.run()
 
     # Our own cache write lets the next kernel start at once, and writes its last token late.
-    tokens, width = 1 << 16, 128
+    tokens, width = 1 << 12, 2048
     source = torch.zeros(tokens, 1, width, dtype=torch.int32, device="cuda")
     source[-1, 0, : len(new)] = new
     target = torch.zeros(1, 2, 1, tokens, width, dtype=torch.int32, device="cuda")

@@ -12,7 +12,6 @@ struct Entry {
   int32_t index = 0;
   Span queries;
   KeyList keys;
-  bool operator==(const Entry&) const = default;
 };
 
 ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int entry) {

@@ -12,7 +12,6 @@ namespace ropewalk {
 struct Span {
   int32_t begin = 0;
   int32_t size = 0;
-  bool operator==(const Span&) const = default;
 };
 
 ROPEWALK_INLINE Span SpanBetween(int32_t begin, int32_t end, int32_t total) {
@@ -45,7 +44,6 @@ struct KeyList {
   int32_t size = 0;
   int32_t sink_tokens = 0;
   int32_t gap = 0;  // slots skipped after the sink tokens
-  bool operator==(const KeyList&) const = default;
 
   // Where key `key` lies in the entry's page list, counted in slots.
   ROPEWALK_INLINE int32_t ListSlot(int32_t key) const {

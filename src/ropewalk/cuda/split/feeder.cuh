@@ -46,7 +46,7 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
       }
       AwaitInputs(crew.job);
       const int page = loader.PageNow();
-      if (!__all_sync(kAllLanes, schedule.IsCurrent(segment) && page == loader.Page())) continue;
+      if (!__all_sync(kAllLanes, schedule.IsCurrent() && page == loader.Page())) continue;
     }
     signals.segments.Write(count++, segment);
     if (segment.key_tiles == 0) return;

@@ -198,7 +198,7 @@ class SegmentMath {
 
   __device__ __forceinline__ void Collect() {
     // This code runs once, from a cold instruction cache, so a short loop beats a wide one.
-    constexpr int kBatch = Clamp(8 / kFragments, 1, kBlocks == 1 ? 4 : 2);
+    constexpr int kBatch = kBlocks == 1 && kFragments <= 2 ? 4 : 2;
     const uint32_t piece_tiles = segment_.piece_tiles, stretch = segment_.stretch;
     const uint32_t past_own = segment_.overrun + Lane() * piece_tiles;
     const int sender = segment_.rank + 1 + past_own / stretch;

@@ -53,19 +53,28 @@ class Schedule {
       : job_(job), p_(job.params) {}
 
   __device__ __forceinline__ void Begin(int crew, Divisor crews) {
-    const int share = CeilDiv<uint32_t>(p_.num_entries, 32);
-    const int end = min((Lane() + 1) * share, p_.num_entries);
     int64_t through = 0;
-    int longest_piece = 0;
-#pragma unroll 1
-    for (int index = Lane() * share; index < end; ++index) {
+    int64_t padding = 0;
+    int longest_piece = 0, shortest_piece = kMaxCount;
+    pads_ = false;
+    fingerprint_ = 0;
+    ForLanesShare([&](int index) {
       through += Enter(index);
-      if (at_.length > 0) longest_piece = max(longest_piece, at_.piece_tiles);
-    }
-    lane_entry_ = at_.entry;
+      fingerprint_ = Mix(fingerprint_, at_.entry);
+      if (at_.length == 0) return;
+      padding += Padding();
+      longest_piece = max(longest_piece, at_.piece_tiles);
+      shortest_piece = min(shortest_piece, at_.piece_tiles);
+    });
     end_ = 0;
     longest_piece = __reduce_max_sync(kAllLanes, longest_piece);
     if (longest_piece == 0) return;
+    // Pieces of one length are in step by themselves.
+    pads_ = __reduce_min_sync(kAllLanes, shortest_piece) < longest_piece;
+    if (pads_) {
+      through += padding;
+      if (at_.length > 0) at_.length += Padding();
+    }
 #pragma unroll 1
     for (int step = 1; step < 32 && step < p_.num_entries; step *= 2) {
       const int64_t earlier = __shfl_up_sync(kAllLanes, through, step);
@@ -116,13 +125,11 @@ class Schedule {
             rank_};
   }
 
-  // Whether Begin, and the Next that gave `first`, would see the same indices again. Only a batch
-  // of one entry for each lane can tell.
-  __device__ __forceinline__ bool IsCurrent(const Segment& first) const {
-    if (Lane() >= p_.num_entries) return true;
-    const Entry entry = EntryOf(p_, Lane());
-    return p_.num_entries <= 32 && entry == lane_entry_ &&
-           (first.key_tiles == 0 || first.entry.index != Lane() || first.entry == entry);
+  // Whether this lane's entries are still those that Begin saw.
+  __device__ __forceinline__ bool IsCurrent() const {
+    uint64_t fingerprint = 0;
+    ForLanesShare([&](int index) { fingerprint = Mix(fingerprint, EntryOf(p_, index)); });
+    return fingerprint == fingerprint_;
   }
 
  private:
@@ -152,11 +159,32 @@ class Schedule {
                                   : CeilDiv<Count>(count, size) * size;
   }
 
-  __device__ __forceinline__ bool IsAligned() const {
-    return at_.piece_tiles >= 4 && at_.entry.index > 0;
+  template <class Visit>
+  __device__ __forceinline__ void ForLanesShare(Visit visit) const {
+    const int share = CeilDiv<uint32_t>(p_.num_entries, 32);
+    const int end = min((Lane() + 1) * share, p_.num_entries);
+#pragma unroll 1
+    for (int index = Lane() * share; index < end; ++index) visit(index);
+  }
+
+  // A change to one pair of numbers always shows; several hide each other once in 2^64.
+  __device__ __forceinline__ static uint64_t Mix(uint64_t hash, const Entry& entry) {
+    const auto add = [&hash](uint32_t high, uint32_t low) {
+      hash = (hash ^ (uint64_t{high} << 32 | low)) * 0x9e3779b97f4a7c15;
+      hash ^= hash >> 32;
+    };
+    add(entry.queries.begin, entry.queries.size);
+    add(entry.keys.begin, entry.keys.size);
+    add(entry.keys.sink_tokens, entry.keys.gap);
+    return hash;
+  }
+
+  // The room that an entry needs to begin at a multiple of its pieces' length.
+  __device__ __forceinline__ int Padding() const {
+    return at_.piece_tiles >= 4 && at_.entry.index > 0 ? at_.piece_tiles : 0;
   }
   __device__ __forceinline__ int64_t FirstUnitStart() const {
-    return IsAligned() ? RoundUp(start_, at_.piece_tiles) : start_;
+    return Padding() ? RoundUp(start_, at_.piece_tiles) : start_;
   }
   __device__ __forceinline__ int RowTiles() const {
     return CeilDiv<uint32_t>(PackedRows(job_, at_.entry), kTileRows);
@@ -173,7 +201,7 @@ class Schedule {
     at_.piece_tiles = (at_.tiles - 1 >> MaxPiecesLog2(p_, blocks, at_.tiles)) + 1;
     at_.unit_length = RoundUp(at_.tiles, at_.piece_tiles);
     return at_.length = ours ? int64_t{at_.unit_length} * (p_.num_kv_heads * RowTiles()) +
-                                   (IsAligned() ? at_.piece_tiles : 0)
+                                   (pads_ ? Padding() : 0)
                              : 0;
   }
 
@@ -207,7 +235,8 @@ class Schedule {
   const AttentionJob& job_;
   const AttentionParams& p_;
   Layout at_ = {};
-  Entry lane_entry_;
+  uint64_t fingerprint_;  // of this lane's share of the entries
+  bool pads_;
   int rank_, kv_head_, first_row_, tile_;
   int64_t stretch_;
   int64_t start_, unit_start_;  // in the line, of the entry and of the unit
