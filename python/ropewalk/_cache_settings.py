@@ -15,7 +15,8 @@ VERSION = 1
 def encode(*, num_layers: int, attn_kind: str | Sequence[str], **others: Any) -> str:
     settings = {"version": VERSION, "num_layers": num_layers, "attn_kind": attn_kind, **others}
     if settings["rope_mode"] != "none" and settings.get("rope_scaling_length") is None:
-        settings["rope_scaling"] = within_context("create_paged_kv_cache", settings["rope_scaling"])
+        scaling = settings.get("rope_scaling")
+        settings["rope_scaling"] = within_context("create_paged_kv_cache", scaling)
     for name, value in settings.items():
         try:
             _to_json(value)

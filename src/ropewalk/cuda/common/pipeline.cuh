@@ -37,11 +37,9 @@ struct Ring {
   __device__ __forceinline__ void WaitUntilFull(RingPlace at) { full[at.stage].Wait(at.lap); }
   __device__ __forceinline__ void WaitUntilEmpty(RingPlace at) { empty[at.stage].Wait(at.lap ^ 1); }
 
-  // For a whole warp.
-  __device__ __forceinline__ void Release(RingPlace at) {
-    if (threadIdx.x % 32 == 0) empty[at.stage].Arrive();
-  }
-  // For a tile that every block of the team writes to.
+  // Each reading thread arrives.
+  __device__ __forceinline__ void Release(RingPlace at) { empty[at.stage].Arrive(); }
+  // Each warp arrives, in every block of the team, for a tile that only the tensor cores read.
   __device__ __forceinline__ void ReleaseToTeam(RingPlace at, int team) {
     if (threadIdx.x % 32 < team) empty[at.stage].ArriveAt(threadIdx.x % 32);
   }

@@ -21,11 +21,9 @@ __device__ __forceinline__ void Compute(const PrefillJob& launch, Layout& shared
   } else if (split::Compute<Shape, false>(crew)) {
     ptx::FenceAsyncProxy();
   }
+  shared.tiles_free.Arrive();
   __syncwarp();
-  if (Lane() == 0) {
-    shared.tiles_free.Arrive();
-    if (launch.queue.team > 1) shared.tiles_free.ArriveAt(RankIn(2) ^ 1);
-  }
+  if (launch.queue.team > 1 && Lane() == 0) shared.tiles_free.ArriveAt(RankIn(2) ^ 1);
   Math(launch, shared, warp).Run();
   if (launch.queue.team > 1) ptx::SyncCluster();
 }

@@ -80,7 +80,6 @@ class LatentMath {
     StageRows<T>(staging, out, factors);
     CopyRowsOut(job_, item, row_, staging, kFirstFeature);
     ptx::FenceAsyncProxy();
-    __syncwarp();
     shared_.queries.Release(queries);
   }
 

@@ -54,8 +54,8 @@ struct PrefillLayout {
 
   // For a whole warp.
   __device__ __forceinline__ void Init(int team) {
-    if (Lane() == 0) tiles_free.Init(kMathWarps * team);
-    queries.Init(kMathWarps);
+    if (Lane() == 0) tiles_free.Init(32 * kMathWarps + (team - 1) * kMathWarps);
+    queries.Init(32 * kMathWarps);
     keys.Init(kMathWarps * team);
     values.Init(kMathWarps * team);
     items.Init();

@@ -61,7 +61,7 @@ struct Signals {
   InputSignal inputs;
 
   __device__ __forceinline__ void Init() {
-    ring.Init(kWarps);
+    ring.Init(kThreads);
     segments.Init();
     inputs.Init();
   }

@@ -175,7 +175,6 @@ class SegmentMath {
     products_.Accumulate(piece, crew_.Stage(at), exchange, blocks);
     // Without the fence the arrival can overtake the loads, and the next copy with it.
     ptx::FenceAsyncProxy();
-    __syncwarp();
     ring.Release(at);
   }
 
@@ -198,7 +197,7 @@ class SegmentMath {
 
   __device__ __forceinline__ void Collect() {
     // This code runs once, from a cold instruction cache, so a short loop beats a wide one.
-    constexpr int kBatch = kBlocks == 1 && kFragments <= 2 ? 4 : 2;
+    constexpr int kBatch = kFragments <= 2 ? 4 : 2;
     const uint32_t piece_tiles = segment_.piece_tiles, stretch = segment_.stretch;
     const uint32_t past_own = segment_.overrun + Lane() * piece_tiles;
     const int sender = segment_.rank + 1 + past_own / stretch;
