@@ -19,21 +19,18 @@ class LatentMath {
         base_(DescriptorBase(&shared)) {}
 
   __device__ __forceinline__ void Run() {
-    if (!kLeads) ptx::ArriveNamed(kTaken, 2 * kGroupThreads);
 #pragma unroll 1
     for (uint32_t count = 0;; ++count) {
       const PrefillItem& item = shared_.items.Read(count);
       if (item.key_tiles == 0) break;
       Attend(item, shared_.queries.At(count));
     }
-    if (kLeads) ptx::SyncNamed(kTaken, 2 * kGroupThreads);
   }
 
  private:
   static constexpr int kKeys = Layout::kKeys;
   static constexpr int kFeatures = Layout::kValueDim / kMathGroups;
   static constexpr int kFirstFeature = kLeads ? 0 : kFeatures;
-  static constexpr int kGiven = 1, kTaken = 2;  // barriers
   using Weights = uint32_t[kKeys / 16][4];
   using HalfTile = Tile<Layout::kRows, 2 * kFeatures>;
 
@@ -83,6 +80,8 @@ class LatentMath {
     shared_.queries.Release(queries);
   }
 
+  __device__ __forceinline__ static void Sync() { ptx::SyncNamed(1, kMathGroups * kGroupThreads); }
+
   // From each thread of the first warpgroup to its twin in the second.
   __device__ __forceinline__ void HandOver(Weights& weights, float2& factors) {
     const int thread = threadIdx.x % kGroupThreads;
@@ -90,15 +89,15 @@ class LatentMath {
     const auto word = [words](int step) -> uint4& {
       return ptx::Shared<uint4>(words + step * kGroupThreads * sizeof(uint4));
     };
+    Sync();  // the last ones have been read
     if constexpr (kLeads) {
-      ptx::SyncNamed(kTaken, 2 * kGroupThreads);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
         word(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
       if (thread % 4 == 0) shared_.factors[thread / 4] = factors;
-      ptx::ArriveNamed(kGiven, 2 * kGroupThreads);
-    } else {
-      ptx::SyncNamed(kGiven, 2 * kGroupThreads);
+    }
+    Sync();
+    if constexpr (!kLeads) {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
         const uint4 four = word(step);
@@ -106,7 +105,6 @@ class LatentMath {
         weights[step][3] = four.w;
       }
       factors = shared_.factors[thread / 4];
-      ptx::ArriveNamed(kTaken, 2 * kGroupThreads);
     }
   }
 
