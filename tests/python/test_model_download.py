@@ -50,8 +50,10 @@ def hub_port(tmp_path):
             if self.path.startswith("/tiny/forbidden/"):
                 return self.send_error(403)
             file = folder / self.path.rpartition("/")[2]
-            known = self.path.startswith("/tiny/gpt2/resolve/")
+            known = self.path.startswith(("/tiny/gpt2/resolve/", "/mirror/gpt2/resolve/"))
             found = known and file.is_file()
+            if not found and self.path.startswith("/mirror/"):
+                return self.send_error(404)
             content = file.read_bytes() if found else b""
             self.send_response(200 if found else 404)
             if not found:
@@ -83,10 +85,16 @@ def test_a_downloaded_model_needs_no_network(old_tokenizer, hub_port, closed_por
     assert generate("tiny/gpt2", closed_port, tmp_path / "home").stdout == online.stdout
 
 
-def test_unknown_name(hub_port, tmp_path):
-    assert_one_line(
-        generate("tiny/absent", hub_port, tmp_path / "home"), "nor a Hugging Face model"
-    )
+def test_a_mirror_answers_a_bare_404_for_files_that_a_model_lacks(hub_port, tmp_path):
+    (tmp_path / "hub" / "generation_config.json").unlink()
+    done = generate("mirror/gpt2", hub_port, tmp_path / "home")
+    assert done.returncode == 0, done.stderr
+    assert len(json.loads(done.stdout)["token_ids"]) == 32
+
+
+@pytest.mark.parametrize("name", ["tiny/absent", "mirror/absent"])
+def test_unknown_name(name, hub_port, tmp_path):
+    assert_one_line(generate(name, hub_port, tmp_path / "home"), "nor a Hugging Face model")
 
 
 def test_refused_name(hub_port, tmp_path):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 
 from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
@@ -47,7 +48,6 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     errors = import_extra("huggingface_hub.errors")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     revision = None
-    advice = "check the network and HF_HUB_OFFLINE"
 
     def fetch(file: str) -> Path | None:
         try:
@@ -59,7 +59,16 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise UserError(f"{name} is neither a folder nor a Hugging Face model") from error
         except errors.LocalEntryNotFoundError as error:
-            raise _unreachable(name, advice) from error
+            if not isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise _unreachable(name) from error
+            # A mirror may answer without the headers that tell the library what is missing.
+            status = error.__cause__.response.status_code
+            if status == HTTPStatus.NOT_FOUND:
+                return None
+            raise UserError(
+                f"cannot download {file} of {name}: the server answers {status}; "
+                "check the name and HF_TOKEN"
+            ) from error
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Which HTTP library raises depends on the hub's version.
@@ -68,15 +77,13 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     try:
         # One plain request, since a download would retry in silence for half a minute.
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
-    except errors.HfHubHTTPError as error:  # The download will tell what the answer means.
-        advice = f"the server answers {error.response.status_code}; check the name and HF_TOKEN"
-    except errors.HFValidationError:
-        pass
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        pass  # The download will tell what the answer means.
     except Exception as error:
-        raise _unreachable(name, advice) from error
+        raise _unreachable(name) from error
     config = fetch("config.json")
     if config is None:
-        raise UserError(f"{name} has no config.json")
+        raise UserError(f"{name} is neither a folder nor a Hugging Face model with a config.json")
     read_config(config)  # Refuse a model that cannot run before downloading its weights.
     folder = config.parent
     revision = folder.name
@@ -94,8 +101,8 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     return folder
 
 
-def _unreachable(name: str, advice: str) -> UserError:
+def _unreachable(name: str) -> UserError:
     return UserError(
         f"{name} is neither a folder nor a finished download, and Hugging Face cannot be reached: "
-        f"{advice}"
+        "check the network and HF_HUB_OFFLINE"
     )
