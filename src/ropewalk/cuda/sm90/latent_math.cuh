@@ -15,7 +15,6 @@ class LatentMath {
         team_(launch.queue.team),
         shared_(shared),
         row_(warp % 4 * 16),
-
         base_(DescriptorBase(&shared)) {}
 
   __device__ __forceinline__ void Run() {
@@ -94,7 +93,7 @@ class LatentMath {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
         word(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
-      if (thread % 4 == 0) shared_.factors[thread / 4] = factors;
+      shared_.factors[thread] = factors;
     }
     Sync();
     if constexpr (!kLeads) {
@@ -104,7 +103,7 @@ class LatentMath {
         weights[step][0] = four.x, weights[step][1] = four.y, weights[step][2] = four.z,
         weights[step][3] = four.w;
       }
-      factors = shared_.factors[thread / 4];
+      factors = shared_.factors[thread];
     }
   }
 

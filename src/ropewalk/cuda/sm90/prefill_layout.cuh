@@ -49,8 +49,8 @@ struct PrefillLayout {
   Ring<kQueryStages> queries;
   Ring<kKvStages> keys, values;
   Feed<PrefillItem> items;
-  Feed<uint32_t> tickets;            // from the team's first block
-  float2 factors[kLatent ? 32 : 1];  // of each pair of rows, between the warpgroups
+  Feed<uint32_t> tickets;                       // from the team's first block
+  float2 factors[kLatent ? kGroupThreads : 1];  // between the warpgroups
 
   // For a whole warp.
   __device__ __forceinline__ void Init(int team) {
