@@ -190,8 +190,9 @@ constexpr Signature kMerge("merge",
                            "out: mut real[T,H,D], lse: mut float32[T,H], other: real[T,H,D], "
                            "other_lse: float32[T,H]");
 
-void Merge(SlotRunner&, const Call<kMerge>& call, void* __restrict__ out, float* __restrict__ lse,
-           const void* __restrict__ other, const float* __restrict__ other_lse) {
+void Merge(SlotRunner& runner, const Call<kMerge>& call, void* __restrict__ out,
+           float* __restrict__ lse, const void* __restrict__ other,
+           const float* __restrict__ other_lse) {
   const MergeParams p{.dtype = call["out"].dtype,
                       .num_tokens = call.Size("T"),
                       .num_heads = call.Size("H"),
@@ -202,7 +203,7 @@ void Merge(SlotRunner&, const Call<kMerge>& call, void* __restrict__ out, float*
                       .b_lse = call["other_lse"].AsRows(other_lse),
                       .out = call["out"].AsRows(out),
                       .out_lse = call["lse"].AsRows(lse)};
-  ops::Run(p, call.device());
+  runner.Merge(p, call.device());
 }
 
 }  // namespace

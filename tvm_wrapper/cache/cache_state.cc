@@ -14,6 +14,10 @@ Pages<const void> AsOnePage(const Rows<const void>& rows) {
   return {rows.data, 0, rows.head_stride, rows.token_stride};
 }
 
+Rows<const void> AsRows(const Pages<const void>& page) {
+  return {page.data, page.slot_stride, page.head_stride};
+}
+
 // Whether attention may read the inputs of `split` where they are while it writes `out`.
 bool CanReadInPlace(const RopeParams& split, const Rows<void>& out) {
   const int bytes = ByteSize(split.dtype);
@@ -58,7 +62,7 @@ std::vector<int64_t> CacheState::UnstoredLayers() const {
 
 void CacheState::SplitRotary(const RopeParams& params, bool, const ops::Device&) {
   fused_.split = params;
-  fused_.launched = fused_.reads_qkv = false;
+  fused_.launched = fused_.reads_qkv = fused_.merged = false;
   fused_.ragged.reset();
 }
 
@@ -71,7 +75,8 @@ void CacheState::Append(const RopeParams& params, const ops::Device& device) {
   }
   Layer& layer = LayerOf(params.cache.k.data);
   if (params.k.data == fused_.split.k_out.data && !fused_.launched) {
-    LaunchHeld(layer.slides, &params.cache, device);
+    LaunchSplit(layer.slides, &params.cache, device);
+    if (fused_.ragged) RunRagged(*fused_.ragged, layer.slides, device);
   } else {
     RopeParams p = params;
     if (IsInQkv(p.k.data)) p.k = fused_.split.k;
@@ -98,6 +103,10 @@ void CacheState::Attend(AttentionParams& p, const SlotOptions& options, const op
     case SlotOptions::Keys::kLatent:
       return ops::Run(p, device);
   }
+}
+
+void CacheState::Merge(const MergeParams& p, const ops::Device& device) {
+  if (!std::exchange(fused_.merged, false)) ops::Run(p, device);
 }
 
 // TVM copies pages on a stream of its own, which never waits for the `append` before it.
@@ -155,15 +164,20 @@ void CacheState::RunRagged(AttentionParams& p, bool slides, const ops::Device& d
 
 void CacheState::AttendPaged(AttentionParams& p, const ops::Device& device) {
   const bool slides = LayerOf(p.k.data).slides;
-  if (p.q.data == fused_.split.q_out.data && !fused_.launched) LaunchHeld(slides, nullptr, device);
+  const bool launches_held = p.q.data == fused_.split.q_out.data && !fused_.launched;
+  if (launches_held) LaunchSplit(slides, nullptr, device);
   if (IsInQkv(p.q.data)) p.q = fused_.split.q;
+  p.rotation = RotationOf(slides, RopeMode::kInline);
+  if (launches_held && fused_.ragged) {
+    if (sizes_.sequence_windows && ops::TakesOwnKeys(p, device)) return RunWithOwnKeys(p, device);
+    RunRagged(*fused_.ragged, slides, device);
+  }
   if (p.lse.data == first_lse_) {
     pages_lack_step_ = false;
     next_depth_ = 0;
   }
   const int depth = next_depth_++;
 
-  p.rotation = RotationOf(slides, RopeMode::kInline);
   if (p.mask.tree_indptr || sizes_.sequence_windows) return ops::Run(p, device);
   // In a tree's later rounds the pages hold several new tokens, yet TVM asks for no mask.
   p.mask.causal = p.q_indptr && !pages_lack_step_;
@@ -178,7 +192,20 @@ void CacheState::AttendPaged(AttentionParams& p, const ops::Device& device) {
   ops::Run(p, device);
 }
 
-void CacheState::LaunchHeld(bool slides, const CacheWrite* write, const ops::Device& device) {
+// Under per-sequence windows TVM appends last, since the new token may take a slot that this step
+// still reads. A decode's `ragged` then has one key for each token, which the paged pass can add.
+void CacheState::RunWithOwnKeys(AttentionParams& p, const ops::Device& device) {
+  const AttentionParams& ragged = *fused_.ragged;
+  p.own_k = AsRows(ragged.k);
+  p.own_v = AsRows(ragged.v);
+  p.out = ragged.out;
+  p.lse = ragged.lse;
+  ops::Run(p, device);
+  fused_.merged = true;
+}
+
+// Also points the held `ragged` at its inputs.
+void CacheState::LaunchSplit(bool slides, const CacheWrite* write, const ops::Device& device) {
   fused_.launched = true;
   RopeParams split = fused_.split;
   split.rotation = RotationOf(slides, RopeMode::kNormal);
@@ -195,7 +222,6 @@ void CacheState::LaunchHeld(bool slides, const CacheWrite* write, const ops::Dev
   if (IsInQkv(ragged.q.data)) ragged.q = fused_.split.q;
   if (IsInQkv(ragged.k.data)) ragged.k = AsOnePage(fused_.split.k);
   if (IsInQkv(ragged.v.data)) ragged.v = AsOnePage(fused_.split.v);
-  RunRagged(ragged, slides, device);
 }
 
 // Whether `buffer` is one of TVM's q, k and v buffers that stays unwritten.

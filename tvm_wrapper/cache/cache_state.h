@@ -3,7 +3,8 @@
 // Only the slots that get `pages` can tell which layer runs, yet `split_rotary` and `ragged` depend
 // on the layer. So those two only check and hold their arguments, and the next slot that shows
 // `pages` launches them. TVM always calls one before its builtin returns. That also makes a single
-// launch of `split_rotary` and an `append` that comes before any paged attention.
+// launch of `split_rotary` and an `append` that comes before any paged attention, and of a
+// decode step's `ragged`, `decode_sw` and `merge`.
 #pragma once
 
 #include <optional>
@@ -42,6 +43,7 @@ class CacheState final : public SlotRunner {
   void Append(const RopeParams& params, const ops::Device& device) override;
   void Attend(AttentionParams& params, const SlotOptions& options,
               const ops::Device& device) override;
+  void Merge(const MergeParams& params, const ops::Device& device) override;
   void BeforeMove(const void* pages, const ops::Device& device) override;
   void BeforeGather(const ops::Device& device) override;
 
@@ -60,6 +62,8 @@ class CacheState final : public SlotRunner {
     // Inputs that `split` would only copy are read from qkv instead.
     bool reads_qkv = false;
     std::optional<AttentionParams> ragged;
+    // One launch did the work of `ragged`, of the slot after it and of the `merge` to come.
+    bool merged = false;
   };
 
   Layer& LayerOf(const void* pages);
@@ -69,7 +73,8 @@ class CacheState final : public SlotRunner {
   void AttendRagged(AttentionParams& p, const ops::Device& device);
   void AttendPaged(AttentionParams& p, const ops::Device& device);
   void RunRagged(AttentionParams& p, bool slides, const ops::Device& device) const;
-  void LaunchHeld(bool slides, const CacheWrite* write, const ops::Device& device);
+  void RunWithOwnKeys(AttentionParams& p, const ops::Device& device);
+  void LaunchSplit(bool slides, const CacheWrite* write, const ops::Device& device);
   bool IsInQkv(const void* buffer) const;
 
   const Settings settings_;

@@ -27,6 +27,9 @@ class SlotRunner {
   // `params` has positions and any tree, but no other mask and no rotation.
   virtual void Attend(AttentionParams& params, const SlotOptions& options,
                       const ops::Device& device) = 0;
+  virtual void Merge(const MergeParams& params, const ops::Device& device) {
+    ops::Run(params, device);
+  }
 
   // Called before slots of `pages` are copied within the pool, or out of it.
   virtual void BeforeMove(const void* /*pages*/, const ops::Device&) {}

@@ -49,6 +49,9 @@ struct AttentionParams {
   Pages<const void> k;
   Pages<const void> v;  // equals `k` for MLA
   PageTable table;
+  // Optional, where ops::TakesOwnKeys allows: each token's key and value, which no page holds yet.
+  // They follow the entry's other keys, and have the query's position.
+  Rows<const void> own_k, own_v;
   Rows<void> out;
   Rows<float> lse;  // optional
 

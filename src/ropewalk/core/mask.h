@@ -22,8 +22,14 @@ ROPEWALK_INLINE Entry EntryOf(const AttentionParams& p, int entry) {
   // As in KeysOf, the loads come first.
   const int32_t begin = p.q_indptr ? p.q_indptr.Low(entry) : entry;
   const int32_t end = p.q_indptr ? p.q_indptr.Low(entry + 1) : entry + 1;
-  const KeyList keys = KeysOf(p.table, entry);
+  KeyList keys = KeysOf(p.table, entry);
+  keys.size += static_cast<bool>(p.own_k);
   return {entry, SpanBetween(begin, end, p.num_tokens), keys};
+}
+
+// The keys that the page table locates: all but the token's own.
+ROPEWALK_INLINE int32_t ListedKeys(const AttentionParams& p, const Entry& entry) {
+  return entry.keys.size - static_cast<bool>(p.own_k);
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.

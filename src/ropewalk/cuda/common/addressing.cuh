@@ -21,12 +21,18 @@ __device__ __forceinline__ int PackedRows(const AttentionJob& job, const Entry& 
   return entry.queries.size * job.group.value;
 }
 
+// For 16-bit elements.
+__device__ __forceinline__ const char* RowSource(const Rows<const void>& rows, int token,
+                                                 int head) {
+  return static_cast<const char*>(rows.data) + 2 * rows.Offset(token, head);
+}
+
 // Null past the entry's rows.
 __device__ __forceinline__ const char* QuerySource(const AttentionJob& job, const Entry& entry,
                                                    int kv_head, int row) {
   if (row >= PackedRows(job, entry)) return nullptr;
   const PackedRow at = Unpack(job, entry, kv_head, row);
-  return static_cast<const char*>(job.params.q.data) + 2 * job.params.q.Offset(at.token, at.head);
+  return RowSource(job.params.q, at.token, at.head);
 }
 
 __device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages, Slot slot,

@@ -86,13 +86,13 @@ class BoxLoader {
 
   // Fills a tile that warps read with ordinary loads.
   __device__ __forceinline__ void Load(Tile tile, const BoxedTensor& tensor,
-                                       const Pages<const void>& pages, int dim, ptx::Barrier& full,
-                                       ptx::Reuse reuse) const {
+                                       const Pages<const void>& pages, const Rows<const void>& own,
+                                       int dim, ptx::Barrier& full, ptx::Reuse reuse) const {
     ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
       ptx::CopyBox(tile.address + offset, tensor.map, at, full, reuse);
     });
     if (OfTile(gathered_)) {
-      Gather(tile, pages, dim);
+      Gather(tile, pages, own, dim);
       full.AwaitCopies();
       __syncwarp();
     }
@@ -113,7 +113,7 @@ class BoxLoader {
       });
     }
     if (OfTile(gathered_)) {
-      Gather(tile, pages, dim);
+      Gather(tile, pages, {}, dim);
       FinishGather();
     }
     Announce(full);
@@ -133,7 +133,8 @@ class BoxLoader {
     const int begin = key_ + (Lane() << shift_), end = begin + (1 << shift_);
     const KeyRange used{max(begin, stream_.loaded.begin), min(end, stream_.loaded.end)};
     const bool unused = used.begin >= used.end;
-    const bool straight = keys.gap == 0 || used.begin >= keys.sink_tokens;
+    const bool straight = (keys.gap == 0 || used.begin >= keys.sink_tokens) &&
+                          used.end <= ListedKeys(p_, stream_.entry);
     const bool copied =
         box_rows_ && !unused && straight && (!kZeroFill || used.end - used.begin == end - begin);
     // A box outside the tensor gives zeros.
@@ -154,7 +155,8 @@ class BoxLoader {
       full.ArriveExpecting((__popc(OfTile(boxed_)) << shift_) * kPanelWidth * Tile::kPanels);
   }
 
-  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages, int dim) const {
+  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages,
+                                         const Rows<const void>& own, int dim) const {
     // FP8 rows may be aligned to 8 bytes only.
     const bool narrow =
         kElementBytes == 1 && (reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride |
@@ -167,10 +169,14 @@ class BoxLoader {
           __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
       if (!wanted) continue;
       const int key = key_ + first + Lane();
-      const bool loaded = stream_.loaded.Holds(key);
-      const char* source = loaded ? SlotSource(pages, Locate(p_.table, stream_.entry.keys, key),
-                                               stream_.kv_head, kElementBytes)
-                                  : nullptr;
+      const Entry& entry = stream_.entry;
+      const char* source = nullptr;
+      if (own && key == entry.keys.size - 1) {
+        source = RowSource(own, entry.queries.begin, stream_.kv_head);
+      } else if (stream_.loaded.Holds(key)) {
+        source =
+            SlotSource(pages, Locate(p_.table, entry.keys, key), stream_.kv_head, kElementBytes);
+      }
 #pragma unroll 1
       for (int row = 0; row < 32; row += 8) {
         if (!(wanted >> row & 1)) continue;

@@ -21,6 +21,8 @@ struct Turn {
     return {__cosf(angle) * magnitude, __sinf(angle) * magnitude};
   }
 
+  __device__ __forceinline__ void Advance(const Turn& by) { by.Apply(cos, sin); }
+
   template <class T>
   __device__ __forceinline__ void Apply(T& x, T& y) const {
     const auto a = static_cast<float>(x), b = static_cast<float>(y);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "ropewalk/cuda/common/elements.cuh"
-#include "ropewalk/cuda/common/rotation.cuh"
 #include "ropewalk/cuda/ptx/memory.cuh"
 
 namespace ropewalk::cuda {
@@ -89,47 +88,6 @@ __device__ __forceinline__ void GatherWidenedRows(Tile tile, int first_row, cons
       ptx::Shared<uint4>(tile.Chunk(first_row + row, 8 * panel + Lane() % 8)) = {
           LowHalves(x02, x13), HighHalves(x02, x13), LowHalves(y02, y13), HighHalves(y02, y13)};
     }
-  }
-}
-
-inline constexpr int kRotatingThreads = 128;
-
-template <class T, int kWidth, class Tile, class PositionOf>
-__device__ __forceinline__ void RotateTileBy(Tile tile, int rows, const Rotation& rotation,
-                                             PositionOf position_of) {
-  using Features = Vector<T, kWidth>;
-  const int blocks = Fresh(rotation.dim) / (2 * kWidth);
-  const int row_step = kRotatingThreads / blocks;
-  const int block = threadIdx.x % kRotatingThreads % blocks;
-  const int first_row = threadIdx.x % kRotatingThreads / blocks;
-  if (first_row >= row_step) return;
-  const BlockFeatures features = FeaturesOfBlock<kWidth>(rotation, block);
-  uint64_t steps[kWidth];
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) steps[i] = PhaseStep(rotation.turns[block * kWidth + i]);
-#pragma unroll 1
-  for (int row = first_row; row < rows; row += row_step) {
-    const int64_t position = position_of(row);
-    Turn turns[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) turns[i] = Turn::At(steps[i], position, rotation.magnitude);
-    Features& first = ptx::Shared<Features>(tile.Byte(row, features.first * sizeof(T)));
-    Features& second = ptx::Shared<Features>(tile.Byte(row, features.second * sizeof(T)));
-    Features a = first, b = second;
-    RotateBlock(a, b, turns, rotation.interleaved);
-    first = a;
-    second = b;
-  }
-}
-
-// Inline RoPE on a tile's first rows, by four warps.
-template <class T, class Tile, class PositionOf>
-__device__ __forceinline__ void RotateTile(Tile tile, int rows, const Rotation& rotation,
-                                           PositionOf position_of) {
-  if (rotation.dim % 8 == 0) {
-    RotateTileBy<T, 4>(tile, rows, rotation, position_of);
-  } else {
-    RotateTileBy<T, 1>(tile, rows, rotation, position_of);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "ropewalk/cuda/common/prefill_rows.cuh"
 #include "ropewalk/cuda/common/roles.cuh"
 #include "ropewalk/cuda/common/scratch.h"
+#include "ropewalk/cuda/common/tile_rotator.cuh"
 
 namespace ropewalk::cuda::sm80 {
 
@@ -107,13 +108,14 @@ class PrefillBlock {
   }
 
   __device__ __forceinline__ void Rotate(int key) const {
-    if (key == item_.first_key) {
-      RotateTile<T>(queries_, item_.end_row - item_.first_row, p_.rotation, [&](int row) {
-        return QueryPosition(p_, item_.entry, job_.group.Quotient(item_.first_row + row));
-      });
-    }
-    const int64_t first = FirstKeyPosition(p_, item_.entry) + key;
-    RotateTile<T>(keys_, kKeys, p_.rotation, [&](int row) { return first + row; });
+    WithTileRotator<T>(p_.rotation, [&](const auto& rotator) {
+      if (key == item_.first_key) {
+        rotator.RotateEach(queries_, 0, item_.end_row - item_.first_row, [&](int row) {
+          return QueryPosition(p_, item_.entry, job_.group.Quotient(item_.first_row + row));
+        });
+      }
+      rotator.RotateRun(keys_, kKeys, FirstKeyPosition(p_, item_.entry) + key);
+    });
     __syncthreads();
   }
 

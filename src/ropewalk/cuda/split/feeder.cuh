@@ -60,7 +60,7 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
         if (left == segment.key_tiles && half == 0)
           LoadQueries(crew.job, segment, crew.Queries(count - 1), full);
         loader.Load(crew.Stage(at), half ? pages.v : pages.k, half ? p.v : p.k,
-                    half ? p.v_dim : p.qk_dim, full, crew.plan.reuse);
+                    half ? p.own_v : p.own_k, half ? p.v_dim : p.qk_dim, full, crew.plan.reuse);
       }
       if (--left == 0) break;
     }

@@ -1,6 +1,7 @@
 // The warps of a crew that compute.
 #pragma once
 
+#include "ropewalk/cuda/common/tile_rotator.cuh"
 #include "ropewalk/cuda/split/crew.cuh"
 #include "ropewalk/cuda/split/products.cuh"
 
@@ -63,13 +64,24 @@ class SegmentMath {
     return job_.group.Quotient(segment_.first_row + min(row, rows_ - 1));
   }
 
-  __device__ __forceinline__ void Rotate(Shape::KvTile keys, int key) const {
-    if (key == segment_.first_key) {
-      RotateTile<T>(queries_, rows_, p_.rotation,
-                    [&](int row) { return QueryPosition(p_, segment_.entry, TokenOf(row)); });
-    }
-    const int64_t first = FirstKeyPosition(p_, segment_.entry) + key;
-    RotateTile<T>(keys, Shape::kKeys, p_.rotation, [&](int row) { return first + row; });
+  // The frequencies and positions are read while the tile is still on its way.
+  __device__ __forceinline__ void Rotate(RingPlace at, int key) const {
+    const Entry& entry = segment_.entry;
+    const int64_t first_key_position = FirstKeyPosition(p_, entry) + key;
+    const int64_t first_query_position = QueryPosition(p_, entry, 0);
+    const int listed = ListedKeys(p_, entry) - key;
+    WithTileRotator<T>(p_.rotation, [&](const auto& rotator) {
+      crew_.signals.ring.WaitUntilFull(at);
+      if (key == segment_.first_key) {
+        rotator.RotateEach(queries_, 0, rows_,
+                           [&](int row) { return QueryPosition(p_, entry, TokenOf(row)); });
+      }
+      rotator.RotateRun(crew_.Stage(at), min(listed, Shape::kKeys), first_key_position);
+      if (p_.own_k && listed < Shape::kKeys) {
+        rotator.RotateEach(crew_.Stage(at), listed, listed + 1,
+                           [&](int) { return first_query_position; });
+      }
+    });
     ptx::FenceAsyncProxy();
     Sync();
   }
@@ -119,8 +131,11 @@ class SegmentMath {
         clear_tile ? ~0u : VisibleScores(key + CrewWarp() * kWarpKeys + Lane() / 4);
 
     RingPlace at = place.Take(crew_.plan.stages);
-    ring.WaitUntilFull(at);
-    if (kMayRotate && p_.rotation.dim > 0) Rotate(crew_.Stage(at), key);
+    if (kMayRotate && p_.rotation.dim > 0) {
+      Rotate(at, key);
+    } else {
+      ring.WaitUntilFull(at);
+    }
     float scores[kBlocks][kScores];
     products_.Score(scores, crew_.Stage(at), queries_, blocks);
 #pragma unroll
