@@ -54,7 +54,7 @@ class PagedKVCache(kv_cache.PagedKVCache):
         rotary_dim: int | None,
         enable_disaggregation: bool,
         dtype: str,
-        target: tvm.target.Target | None,
+        target: tvm.target.Target | str | None,
         name: str = "paged_kv_cache",
         *,
         layer_sliding_window_size: int = 1024,
@@ -68,19 +68,21 @@ class PagedKVCache(kv_cache.PagedKVCache):
                 "ropewalk.relax.PagedKVCache: enable_disaggregation is true, expected false: "
                 "KV transfer between machines is not supported"
             )
-        if target is not None and target.kind.name not in ("llvm", "c", "cuda"):
+        kind = "llvm" if target is None else tvm.target.Target(target).kind.name
+        if kind not in ("llvm", "c", "cuda"):
             raise ValueError(
-                f"ropewalk.relax.PagedKVCache: target is {target.kind.name}, expected a CPU or CUDA"
+                f"ropewalk.relax.PagedKVCache: target is {kind}, expected a CPU or CUDA"
             )
+        mode = kv_cache.RopeMode(rope_mode)
+        rope = {"rope_theta": rope_theta, "rope_scale": rope_scale, "rotary_dim": rotary_dim}
         settings = _cache_settings.encode(
             num_layers=num_hidden_layers,
             num_qo_heads=num_attention_heads,
             num_kv_heads=num_key_value_heads,
             head_dim=qk_head_dim,
-            rope_mode=kv_cache.RopeMode(rope_mode).name.lower(),
-            rope_theta=rope_theta,
-            rope_scale=rope_scale,
-            rotary_dim=rotary_dim,
+            rope_mode=mode.name.lower(),
+            # Models without RoPE pass placeholders, such as -1.
+            **({} if mode == kv_cache.RopeMode.NONE else rope),
             rope_scaling=rope_scaling or None,
             rope_scaling_length=rope_scaling_length,
             attn_kind=attn_kind,
@@ -94,7 +96,11 @@ class PagedKVCache(kv_cache.PagedKVCache):
         )
         factors = getattr(rope_ext_factors, "_expr", rope_ext_factors)
         has_factors = isinstance(getattr(factors, "ty", None), relax.TensorType)
-        _library.function("_check_cache_settings")(settings, has_factors)
+        try:
+            _library.function("_check_cache_settings")(settings, has_factors)
+        except ValueError as error:
+            reason = str(error).partition(": ")[2]
+            raise ValueError(f"ropewalk.relax.PagedKVCache: {reason}") from None
         sizes = max_batch_size, max_total_seq_len, prefill_chunk_size, page_size
         # Relax would put a call with only constant arguments into a CUDA graph, where nothing can
         # be allocated. What a builtin returns does not count as constant.
@@ -130,7 +136,9 @@ class PagedKVCache(kv_cache.PagedKVCache):
                 sm_scale,
                 attn_score_scaling_factor,
             )
-        return super().attention_with_fused_qkv(layer_id, qkv, num_qo_heads, sm_scale)
+        # Not super(): under use() this is the base class's method too.
+        stock = _ORIGINALS[kv_cache.PagedKVCache, "attention_with_fused_qkv"]
+        return stock(self, layer_id, qkv, num_qo_heads, sm_scale)
 
     def self_attention(
         self, layer_id: int, q: nn.Tensor, k: nn.Tensor, v: nn.Tensor, sm_scale: float
@@ -206,7 +214,12 @@ _STOCK_CLASSES = kv_cache.TIRPagedKVCache, kv_cache.FlashInferPagedKVCache
 _REPLACEMENTS = {(cls, "__init__"): _construct_ours for cls in _STOCK_CLASSES} | {
     # A model's functions usually get the cache as TVM's base class.
     (kv_cache.PagedKVCache, name): getattr(PagedKVCache, name)
-    for name in ("self_attention", "cross_attention", "attention_with_shared_kv")
+    for name in (
+        "attention_with_fused_qkv",
+        "self_attention",
+        "cross_attention",
+        "attention_with_shared_kv",
+    )
 }
 _ORIGINALS = {place: getattr(*place) for place in _REPLACEMENTS}
 _lock = threading.Lock()

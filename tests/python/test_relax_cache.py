@@ -1,5 +1,6 @@
 """ropewalk.relax: small compiled models whose only work is to call the cache."""
 
+import contextlib
 import inspect
 import logging
 from types import SimpleNamespace
@@ -110,14 +111,17 @@ def test_the_constructor_and_methods_are_tvms(t):
         assert own[: len(names)] == names
 
 
-def test_each_layer_has_its_own_scale(t):
+@pytest.mark.parametrize("through_use", [False, True])
+def test_each_layer_has_its_own_scale(t, through_use):
     def attend(self, qkv, cache):
         return (
             cache.attention_with_fused_qkv(0, qkv, 4, t.tvm.tirx.const(0.25, "float64")),
             cache.attention_with_fused_qkv(1, qkv, 4, attn_score_scaling_factor=0.5),
         )
 
-    module = export(t, ours(t), attend=(attend, {"qkv": (8, 16)}))
+    with ropewalk.relax.use() if through_use else contextlib.nullcontext():
+        argument_type = t.kv_cache.PagedKVCache if through_use else None
+        module = export(t, ours(t), argument_type, attend=(attend, {"qkv": (8, 16)}))
     assert not any(isinstance(f, t.tvm.tirx.PrimFunc) for f in module.functions.values())
     vm = load(t, module)
     checked = checked_cache(vm, rope_mode="normal", page_size=32)
@@ -129,6 +133,15 @@ def test_each_layer_has_its_own_scale(t):
             checked.assert_close(call(vm, "attend", checked, qkv)[layer], expected, [len(q)])
 
         checked.step({0: length}, np.stack([qkv, qkv]), after_layer=compare)
+
+
+@pytest.mark.parametrize("unused", [-1, 0])
+def test_a_model_without_rope_may_pass_placeholders(t, unused):
+    """MLC's GPT-2 passes -1."""
+    rope = {"rope_mode": 0, "rope_scale": unused, "rope_theta": unused, "rotary_dim": unused}
+    checked = checked_cache(load(t, export(t, ours(t, target="llvm", **rope))))
+    checked.start(0, 20)
+    checked.check_everything()
 
 
 def test_the_extra_keywords_and_run_time_sizes_arrive(t):
@@ -233,6 +246,7 @@ def test_mla_decode_on_the_cpu(t):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"rope_theta": -1}, "rope_theta is -1"),
         ({"qk_head_dim": 20}, "head_dim is 20"),
         ({"rope_scaling": {"rope_type": "magic"}}, "magic"),
         ({"enable_disaggregation": True}, "enable_disaggregation"),
@@ -240,7 +254,7 @@ def test_mla_decode_on_the_cpu(t):
     ],
 )
 def test_bad_settings_fail_when_the_model_is_built(t, changes, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=rf"ropewalk\.relax\.PagedKVCache: .*{message}"):
         export(t, ours(t, **changes))
 
 
