@@ -88,6 +88,12 @@ def test_defaults_are_those_of_transformers(values):
     assert parse_config(written) == parse_config(values)
 
 
+def test_a_yarn_mscale_of_zero_is_not_set():
+    yarn = {"type": "yarn", "factor": 4.0, "mscale": 1.0}
+    with_zero = parse_config({**LLAMA, "rope_scaling": yarn | {"mscale_all_dim": 0}})
+    assert with_zero == parse_config({**LLAMA, "rope_scaling": yarn})
+
+
 def test_null_switches_a_window_off():
     assert parse_config(MISTRAL).sliding_layers == (0, 1, 2, 3)
     assert parse_config({**MISTRAL, "sliding_window": None}).sliding_layers == ()

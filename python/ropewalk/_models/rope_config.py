@@ -98,6 +98,8 @@ def _scaling(inner: Settings, rotary_dim: int, original: int, context: int) -> d
     required, optional = _SCALINGS[kind]
     scaling: dict[str, Any] = {"rope_type": kind}
     for key in required + optional:
+        if key.startswith("mscale") and inner.get(key) == 0:
+            continue  # As in transformers, 0 means that it is not set.
         if inner.get(key) is not None:
             scaling[key] = inner.positive(key, default=1.0)
         elif key in required:
@@ -112,8 +114,8 @@ def _scaling(inner: Settings, rotary_dim: int, original: int, context: int) -> d
         inner.positives("long_factor", rotary_dim // 2)
         factors = inner.positives("short_factor", rotary_dim // 2)
         scaling.update(short_factor=factors, long_factor=factors)
-    if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
-        raise inner.error("high_freq_factor must exceed low_freq_factor")
+    if kind == "llama3" and scaling["high_freq_factor"] < scaling["low_freq_factor"]:
+        raise inner.error("high_freq_factor must be at least low_freq_factor")
     if kind == "yarn":
         scaling["truncate"] = inner.flag("truncate", True)
         for key in ("extrapolation_factor", "attn_factor"):  # Of the YaRN authors' own code.
