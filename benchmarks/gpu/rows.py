@@ -145,6 +145,9 @@ class Catalog:
             (LLAMA, "2k over 32k", [2 * K], [32 * K], False),
             (LLAMA, "2k ending 8k", [2 * K], [8 * K], True),
             (LLAMA, "4 x 300 ending 5,001", [300] * 4, [5001] * 4, True),
+            (LLAMA, "16 ending 32k", [16], [32 * K], True),
+            (LLAMA, "64 ending 8k", [64], [8 * K], True),
+            (LLAMA, "32 x 16 ending 4k", [16] * 32, [4 * K] * 32, True),
             *((heads, "512 over 8k", [512], [8 * K], False) for heads in OTHERS),
         ]
         for heads, name, queries, keys, causal in cases:
@@ -152,10 +155,11 @@ class Catalog:
             yield self._attention_row("paged-prefill", _named(heads, name), problem)
 
     def _mla_rows(self) -> Iterator[Row]:
-        for heads in (16, 128):
-            problem = self._decode([4 * K] * 64, Heads(heads, 1, 576))
-            problem = dataclasses.replace(problem, layout="mla")
-            yield self._attention_row("mla", f"64 x 4k, {heads} heads", problem)
+        for name, keys in {"64 x 4k": [4 * K] * 64, "1 x 32k": [32 * K]}.items():
+            for heads in (16, 128):
+                problem = self._decode(keys, Heads(heads, 1, 576))
+                problem = dataclasses.replace(problem, layout="mla")
+                yield self._attention_row("mla", f"{name}, {heads} heads", problem)
 
     def _fp8_rows(self) -> Iterator[Row]:
         plain = self._decode([4 * K] * 64)

@@ -53,7 +53,7 @@ def test_every_row_is_right_at_tiny_sizes(tmp_path):
 def test_listing_needs_no_gpu_and_a_bad_pattern_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--list", "--rows", "^mla.*128"])
     assert command_line.main() == 0
-    assert capsys.readouterr().out == "mla 64 x 4k, 128 heads\n"
+    assert capsys.readouterr().out == "mla 64 x 4k, 128 heads\nmla 1 x 32k, 128 heads\n"
     monkeypatch.setattr(sys, "argv", ["benchmark", "--list", "--rows", "("])
     with pytest.raises(SystemExit):
         command_line.main()
