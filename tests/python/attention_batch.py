@@ -214,10 +214,10 @@ class Batch:
     def _options(self):
         case = self.case
         options = {"causal": case.causal, "sm_scale": case.sm_scale}
-        if case.layout == "mla":
-            kv_scale = FP8_SCALES["k_scale"] if case.fp8 else None
-            return options | {"v_head_dim": case.value_dim, "kv_scale": kv_scale}
         options |= {"window": case.window, "soft_cap": case.soft_cap}
         if case.sinks:
             options["sinks"] = to_torch(case.sink_logits, self.device)
+        if case.layout == "mla":
+            kv_scale = FP8_SCALES["k_scale"] if case.fp8 else None
+            return options | {"v_head_dim": case.value_dim, "kv_scale": kv_scale}
         return options | FP8_SCALES if case.fp8 else options

@@ -103,6 +103,9 @@ for dtype in HALVES:
     add(f"decode-mla128-{dtype}", ((1, 1), (1, 700), (1, 65)), heads=(128, 1), dtype=dtype, **MLA)
 add("mixed-mla128", ((2, 70), (0, 4), (1, 0), (7, 130)), heads=(128, 1), page_size=64, **MLA)
 add("mixed-mla5-noncausal", MIXED, heads=(5, 1), causal=False, page_size=1, index="int64", **MLA)
+for heads in (16, 128):
+    options = {"window": 90, "soft_cap": 3.0, "sinks": True}
+    add(f"mixed-mla{heads}-all-options", ((1, 300), (5, 77)), heads=(heads, 1), **options, **MLA)
 add("mixed-mla-fp8", MIXED, heads=(16, 1), fp8=True, **MLA)
 add("mixed-mla-small-latent", MIXED, layout="mla", dim=48, v_dim=32, page_size=3)
 add("mixed-mla-latent256", MIXED, layout="mla", dim=288, v_dim=256, strided=True)

@@ -177,6 +177,15 @@ def test_sizes_beyond_the_limits_are_refused(device, sizes, message):
         attend(**sizes)
 
 
+def test_too_many_tokens_are_refused_though_their_output_cannot_be_allocated(device):
+    one = torch.zeros(1, 4096, 256, device=device)
+    many, indptr = one.expand(2**29, -1, -1), torch.tensor([0, 1], device=device)
+    with pytest.raises(ValueError, match="limit of 1073741824"):
+        ropewalk.ragged_attention(many, one, one, indptr, indptr)
+    with pytest.raises(ValueError, match="limit of 1073741824"):
+        ropewalk.apply_rope(many, many, indptr, indptr[:1])
+
+
 def test_a_sequence_beyond_the_limit_is_refused(device, monkeypatch):
     monkeypatch.setenv("ROPEWALK_CHECK", "1")
     q = torch.zeros(1, 1, 8, device=device)

@@ -180,11 +180,13 @@ def test_dynamic_without_a_length_serves_the_models_context_and_says_so():
             results.append(each.attention(0, qkv))
     assert_same_bits(*results)
 
-    # These ask for the frequencies of a given length, which cannot be known.
+    with pytest.warns(UserWarning, match="apply_rope_pos_ids: .* nothing is scaled"):
+        rotated = cos_and_sin("cpu", [4095], dict(bare))
+    assert_same_bits(rotated, cos_and_sin("cpu", [4095], SCALINGS["dynamic"]))
+
+    # This asks for the frequencies of a given length, which cannot be known.
     with pytest.raises(ValueError, match='lacks the key "max_position_embeddings"'):
         ropewalk.KVCache.create(**CACHE, rope_scaling=bare, rope_scaling_length=9000)
-    with pytest.raises(ValueError, match='lacks the key "max_position_embeddings"'):
-        cos_and_sin("cpu", [9000], bare)
 
 
 def test_a_dict_changed_between_calls_is_read_again():

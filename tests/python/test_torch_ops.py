@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -131,6 +132,52 @@ def test_a_gradient_is_refused_and_not_dropped():
     rotated, _ = ropewalk.apply_rope_pos_ids(q, q.detach(), torch.tensor([1]))
     with pytest.raises(RuntimeError, match="no autograd formula"):
         (rotated + q).sum().backward()
+
+
+def small_batch():
+    q, k = torch.randn(3, 2, 8), torch.randn(3, 1, 8)
+    return q, k, torch.tensor([0, 3])
+
+
+def test_operators_take_the_functions_positional_arguments():
+    q, k, indptr = small_batch()
+    table = torch.tensor([0, 1]), torch.tensor([0]), torch.tensor([3])
+    pages, angles = torch.zeros(1, 2, 1, 4, 8), torch.from_numpy(ropewalk.cos_sin_cache(8, 3))
+    for name, arguments in {
+        "append_paged_kv": (k, k, indptr, pages, *table),
+        "ragged_attention": (q, k, k, indptr, indptr),
+        "paged_attention": (q, indptr, pages, *table),
+        "apply_rope_with_cos_sin_cache_inplace": (torch.arange(3), q.clone(), k.clone(), 8, angles),
+    }.items():
+        operator = getattr(torch.ops.ropewalk, name)
+        torch.library.opcheck(operator, arguments)
+        if result := operator(*arguments):
+            torch.testing.assert_close(
+                result[0], ropewalk.ragged_attention(q, k, k, indptr, indptr)
+            )
+
+
+def test_numpy_arguments_beside_a_tensor_that_needs_the_dispatcher():
+    q, k, indptr = small_batch()
+    expected = ropewalk.ragged_attention(q, k, k, indptr, indptr, sm_scale=0.25)
+    rows, scale = indptr.numpy(), 1 / np.sqrt(16)
+
+    def attend(q):
+        return ropewalk.ragged_attention(q, k, k, rows, rows, sm_scale=scale)
+
+    assert_same_bits(attend(torch.nn.Parameter(q)).detach(), expected)
+    assert_same_bits(torch.compile(attend, fullgraph=True, backend="aot_eager")(q), expected)
+    with pytest.raises(TypeError, match=r"ropewalk\.ragged_attention.*'kv_indptr'.*'list'"):
+        ropewalk.ragged_attention(torch.nn.Parameter(q), k, k, indptr, [0, 3])
+
+
+def test_a_read_only_output_is_refused_through_the_dispatcher_too():
+    q, k, indptr = small_batch()
+    out = np.zeros(q.shape, np.float32)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        ropewalk.ragged_attention(torch.nn.Parameter(q), k, k, indptr, indptr, out=out)
+    assert not out.any()
 
 
 @pytest.mark.parametrize("imports", ["torch, ropewalk", "ropewalk, torch"])

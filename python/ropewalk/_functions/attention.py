@@ -109,6 +109,9 @@ def mla_attention(
     v_head_dim: int = 512,
     causal: bool = True,
     sm_scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
     kv_scale: Scale = None,
@@ -122,7 +125,8 @@ def mla_attention(
     """
     keys = pages, page_indptr, page_indices, last_page_len
     kv_scale = scale_value("mla_attention", "kv_scale", kv_scale)
-    inputs = q, q_indptr, *keys, v_head_dim, causal, sm_scale, kv_scale
+    sinks = None if sinks is None else float32_sinks(sinks)
+    inputs = q, q_indptr, *keys, v_head_dim, causal, sm_scale, window, soft_cap, sinks, kv_scale
     if out is not None:
         return _into(operators_for(q).mla_attention_out, inputs, out, return_lse)
     results = operators_for(q).mla_attention(*inputs, return_lse)

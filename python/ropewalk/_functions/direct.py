@@ -1,6 +1,6 @@
 """The eager form of each operator: allocates what it returns and runs the global function.
 
-The PyTorch operators have the same names and arguments. ``*rest`` is handed on unchanged.
+``*rest`` is handed on unchanged.
 """
 
 from collections.abc import Callable
@@ -89,20 +89,19 @@ def paged_attention(
 
 
 def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    *tensors, v_head_dim, causal, sm_scale, kv_scale, return_lse = arguments
+    tensors, (v_head_dim, *rest) = arguments[:6], arguments[6:]
     _check_size("mla_attention", "v_head_dim", v_head_dim, 8, _MAX_LATENT_VALUE_DIM)
-    options = causal, sm_scale, None, None, None, kv_scale
-    return _attend(_mla_attention, v_head_dim, *tensors, *options, return_lse)
+    return _attend(_mla_attention, v_head_dim, *tensors, *rest)
 
 
 def mla_attention_out(*arguments: Any) -> None:
-    *tensors, v_head_dim, causal, sm_scale, kv_scale, out, lse = arguments
+    tensors, (v_head_dim, *options, out, lse) = arguments[:6], arguments[6:]
     if getattr(out, "ndim", 3) == 3 and width_of(out) not in (0, v_head_dim):
         raise ValueError(
             f"ropewalk.mla_attention: out is {width_of(out)} wide, "
             f"expected v_head_dim, {v_head_dim!r}"
         )
-    _mla_attention(*tensors, causal, sm_scale, None, None, None, kv_scale, out, lse)
+    _mla_attention(*tensors, *options, out, lse)
 
 
 def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

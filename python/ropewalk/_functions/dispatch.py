@@ -19,7 +19,7 @@ _in_functorch = torch._C._are_functorch_transforms_active if torch else _never
 
 
 def operators_for(tensor: Tensor) -> Any:
-    """``torch.ops.ropewalk`` where PyTorch has to see the call, and otherwise ``direct``."""
+    """PyTorch's operators where it has to see the call, and otherwise ``direct``."""
     if isinstance(tensor, TorchTensor) and (
         is_compiling()
         or type(tensor) is not TorchTensor
@@ -29,5 +29,5 @@ def operators_for(tensor: Tensor) -> Any:
         or _is_jit_tracing()
         or _in_functorch()
     ):
-        return torch.ops.ropewalk
+        return torch_ops.dispatched
     return direct

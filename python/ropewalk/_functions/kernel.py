@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import _library
-from .tensors import TorchTensor, borrow, torch
+from .tensors import TorchTensor, borrow_argument, torch
 
 # What tvm-ffi takes as it is. It also finds PyTorch's current stream.
 _READY_TYPES = frozenset({TorchTensor, type(None), bool, int, float, str})
@@ -18,8 +18,8 @@ class Kernel:
     def __init__(self, name: str, parameters: str) -> None:
         """``parameters`` are names between spaces; a leading ``&`` marks one that is written."""
         self._name = name
-        self._parameters = parameters.split()
-        self._written = [i for i, name in enumerate(self._parameters) if name.startswith("&")]
+        self._subjects = [f"ropewalk.{name}: {each.lstrip('&')}" for each in parameters.split()]
+        self._written = [i for i, each in enumerate(parameters.split()) if each.startswith("&")]
         self._function: Any = None
 
     def run(self, *arguments: Any) -> None:
@@ -42,27 +42,17 @@ class Kernel:
             if type(value) in _READY_TYPES:
                 continue
             if hasattr(value, "__dlpack__"):
-                converted[index] = self._borrow(index, value)
+                converted[index] = borrow_argument(
+                    self._subjects[index], value, index in self._written
+                )
             elif isinstance(value, np.generic):
                 converted[index] = value.item()
         return converted
-
-    def _borrow(self, index: int, tensor: Any) -> Any:
-        try:
-            borrowed, writable = borrow(tensor)
-        except BufferError as error:
-            raise TypeError(f"{self._subject(index)} cannot go through DLPack: {error}") from error
-        if not writable and index in self._written:
-            raise ValueError(f"{self._subject(index)} is read-only, expected a writable tensor")
-        return borrowed
 
     def _refuse_what_torch_cannot_export(self, arguments: tuple[Any, ...]) -> None:
         for index, value in enumerate(arguments):
             if isinstance(value, TorchTensor) and (value.is_meta or value.layout != torch.strided):
                 raise ValueError(
-                    f"{self._subject(index)} is on device {value.device} with layout "
+                    f"{self._subjects[index]} is on device {value.device} with layout "
                     f"{value.layout}, expected a dense tensor on cpu or cuda"
                 ) from None
-
-    def _subject(self, index: int) -> str:
-        return f"ropewalk.{self._name}: {self._parameters[index].lstrip('&')}"

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._dynamic_scaling import within_context
 from . import direct
 from .dispatch import is_compiling, operators_for
 from .peer_forms import Scale, flat_batch, scale_values
@@ -205,8 +204,6 @@ def cos_sin_cache(
     The attention factor is folded in. The types dynamic and longrope take ``max_position`` as the
     length of the sequence.
     """
-    if not is_compiling():
-        rope_scaling = within_context("cos_sin_cache", rope_scaling)
     text = None if rope_scaling is None else scaling_text("cos_sin_cache", rope_scaling)
     if is_compiling():
         return torch.ops.ropewalk.cos_sin_cache(rotary_dim, max_position, rope_theta, text).numpy()

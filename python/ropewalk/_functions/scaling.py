@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from .._dynamic_scaling import within_context
 from .dispatch import is_compiling
 
 Scaling = Mapping[str, Any]
@@ -15,7 +16,7 @@ _MAX_RECENT = 64
 
 def scaling_text(function: str, scaling: Scaling) -> str:
     if is_compiling():
-        return _traceable_json(scaling)
+        return _traceable_json(within_context(None, scaling))
     try:
         copy, text = _recent[id(scaling)]
         if copy == scaling:
@@ -27,12 +28,13 @@ def scaling_text(function: str, scaling: Scaling) -> str:
             f"ropewalk.{function}: rope_scaling is a {type(scaling).__name__}, expected a dict"
         )
     try:
-        text = json.dumps(dict(scaling), default=_as_list_or_number)
+        copy = json.loads(json.dumps(dict(scaling), default=_as_list_or_number))
     except (TypeError, ValueError) as error:
         raise TypeError(f"ropewalk.{function}: rope_scaling is not JSON data: {error}") from error
     if len(_recent) >= _MAX_RECENT:
         _recent.clear()
-    _recent[id(scaling)] = json.loads(text), text
+    text = json.dumps(within_context(function, copy))
+    _recent[id(scaling)] = copy, text
     return text
 
 

@@ -1,6 +1,7 @@
 """Hands any DLPack tensor to a kernel without a copy, and makes outputs of the caller's kind."""
 
 import ctypes
+import math
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ class _NoTorchTensor:
 # tvm_ffi has imported PyTorch if it is installed, so a later import cannot be missed.
 torch: Any = sys.modules.get("torch")
 TorchTensor: Any = torch.Tensor if torch else _NoTorchTensor
+
+_MAX_ROWS = 1 << 30
 
 # From dlpack.h.
 _CPU = 1
@@ -45,6 +48,17 @@ def borrow(tensor: Tensor) -> tuple[Any, bool]:
     if isinstance(tensor, TorchTensor | tvm_ffi.Tensor):
         return tensor, True
     return _borrow_foreign(tensor)
+
+
+def borrow_argument(subject: str, tensor: Tensor, written: bool) -> Any:
+    """As `borrow`, with errors that name the function and the argument in ``subject``."""
+    try:
+        borrowed, writable = borrow(tensor)
+    except BufferError as error:
+        raise TypeError(f"{subject} cannot go through DLPack: {error}") from error
+    if written and not writable:
+        raise ValueError(f"{subject} is read-only, expected a writable tensor")
+    return borrowed
 
 
 def _borrow_array(array: np.ndarray) -> tvm_ffi.Tensor:
@@ -96,19 +110,25 @@ def width_of(tensor: Tensor) -> int:
 
 
 def empty_like(like: Tensor) -> Tensor:
-    if isinstance(like, TorchTensor):
-        return torch.empty_like(like, memory_format=torch.contiguous_format)
-    return _empty(like, (width_of(like),))
+    return empty_rows(like, None)
 
 
-def empty_rows(like: Tensor, width: int) -> Tensor:
-    """As ``like``, but for the last dimension."""
-    if not isinstance(like, TorchTensor):
-        return _empty(like, (width,))
-    shape = like.shape
-    if len(shape) == 3 and shape[2] == width:
-        return torch.empty_like(like, memory_format=torch.contiguous_format)
-    return like.new_empty((*shape[:-1], width))
+def empty_rows(like: Tensor, width: int | None) -> Tensor:
+    """As ``like``, but for the last dimension, if a ``width`` is given."""
+    try:
+        if not isinstance(like, TorchTensor):
+            return _empty(like, (width_of(like) if width is None else width,))
+        if width is None or (len(shape := like.shape) == 3 and shape[2] == width):
+            return torch.empty_like(like, memory_format=torch.contiguous_format)
+        return like.new_empty((*shape[:-1], width))
+    except (MemoryError, RuntimeError):
+        # The kernel would have refused these rows, had there been room for its output.
+        if math.prod(like.shape[:-1]) <= _MAX_ROWS:
+            raise
+        raise ValueError(
+            f"ropewalk: an input has shape {list(like.shape)}, expected at most the limit of "
+            f"{_MAX_ROWS} tokens times heads"
+        ) from None
 
 
 def empty_lse(like: Tensor) -> Tensor:

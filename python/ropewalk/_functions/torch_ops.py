@@ -1,10 +1,16 @@
 """Registers each function as the PyTorch operator ``torch.ops.ropewalk.<name>``."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from . import direct
-from .tensors import Tensor, empty_like, empty_lse, empty_rows, torch
+from .tensors import Tensor, TorchTensor, borrow_argument, empty_like, empty_lse, empty_rows, torch
+
+# Each operator, called as its twin in `direct` is.
+dispatched = SimpleNamespace()
 
 _ROPE = (
     "int? rotary_dim=None, bool interleave=False, float rope_scale=1.0, float rope_theta=10000.0,"
@@ -12,24 +18,27 @@ _ROPE = (
 )
 _TABLE = "int head_size, Tensor cos_sin_cache, bool is_neox=True"
 _PAGE_TABLE = "Tensor page_indptr, Tensor page_indices, Tensor last_page_len"
-_OPTIONS = "bool causal, float? sm_scale, int? window, float? soft_cap, Tensor? sinks"
-_SCALES = "float? k_scale, float? v_scale"
+_OPTIONS = (
+    "bool causal=True, float? sm_scale=None, int? window=None, float? soft_cap=None,"
+    " Tensor? sinks=None"
+)
+_SCALES = "float? k_scale=None, float? v_scale=None"
 _RAGGED = f"Tensor q, Tensor k, Tensor v, Tensor q_indptr, Tensor kv_indptr, {_OPTIONS}"
 _PAGED = (
-    f"Tensor q, Tensor q_indptr, Tensor pages, Tensor? v_pages, {_PAGE_TABLE}, {_OPTIONS},"
+    f"Tensor q, Tensor q_indptr, Tensor pages, Tensor? v_pages=None, {_PAGE_TABLE}, {_OPTIONS},"
     f" {_SCALES}"
 )
 _MLA = (
-    f"Tensor q, Tensor q_indptr, Tensor pages, {_PAGE_TABLE}, int v_head_dim, bool causal,"
-    " float? sm_scale, float? kv_scale"
+    f"Tensor q, Tensor q_indptr, Tensor pages, {_PAGE_TABLE}, int v_head_dim=512, {_OPTIONS},"
+    " float? kv_scale=None"
 )
 _MERGE = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 _OUTPUTS = "Tensor(a!) out, Tensor(b!)? lse"
 
 
 def register() -> None:
-    """Does nothing without PyTorch, or when another import of this package has done it."""
-    if torch is None or hasattr(torch.ops.ropewalk, "merge_states"):
+    """Does nothing without PyTorch."""
+    if torch is None:
         return
     _register_rope()
     _register_attention()
@@ -55,10 +64,9 @@ def _register_rope() -> None:
     )
     _define(
         "apply_rope_with_cos_sin_cache_inplace",
-        # No defaults: PyTorch 2.11 fails on a written argument that its dispatcher left out.
-        "(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache,"
-        " bool is_neox, Tensor? value, Tensor(c!)? k_buffer, Tensor(d!)? v_buffer,"
-        f" {_SCALES}, Tensor? cache_loc, bool? enable_pdl) -> ()",
+        f"(Tensor positions, Tensor(a!) query, Tensor(b!) key, {_TABLE}, Tensor? value=None,"
+        f" Tensor(c!)? k_buffer=None, Tensor(d!)? v_buffer=None, {_SCALES},"
+        " Tensor? cache_loc=None, bool? enable_pdl=None) -> ()",
     )
     _define(
         "cos_sin_cache",
@@ -78,7 +86,7 @@ def _register_attention() -> None:
             out, lse = getattr(direct, name)(q, *rest)
             return out, no_lse(q) if lse is None else lse
 
-        _define(name, f"({inputs}, bool return_lse) -> (Tensor, Tensor)", fake, run)
+        _define(name, f"({inputs}, bool return_lse=False) -> (Tensor, Tensor)", fake, run)
         _define(f"{name}_out", f"({inputs}, {_OUTPUTS}) -> ()")
 
     def no_lse(q: Tensor) -> Tensor:
@@ -89,7 +97,7 @@ def _register_attention() -> None:
     define("mla_attention", _MLA, lambda *arguments: arguments[6])
     _define(
         "append_paged_kv",
-        "(Tensor k, Tensor? v, Tensor append_indptr, Tensor(a!) pages, Tensor(b!)? v_pages,"
+        "(Tensor k, Tensor? v, Tensor append_indptr, Tensor(a!) pages, Tensor(b!)? v_pages=None,"
         f" {_PAGE_TABLE}, {_SCALES}) -> ()",
     )
     _define("merge_states_out", f"({_MERGE}, {_OUTPUTS}) -> ()")
@@ -106,18 +114,75 @@ def _define(
     fake: Callable[..., Any] | None = None,
     run: Callable[..., Any] | None = None,
 ) -> None:
-    """``fake`` makes empty results, where there are any; ``run`` defaults to the eager form."""
-    parameters = torch._C.parse_schema(name + schema).arguments
-    defaults = tuple(parameter.default_value for parameter in parameters)
-    eager = run or getattr(direct, name)
+    """``schema`` lists the arguments of the eager form; the operator takes the optional ones last.
 
-    def implementation(*arguments: Any) -> Any:
-        # The dispatcher leaves out trailing arguments that equal their defaults.
-        return eager(*arguments, *defaults[len(arguments) :])
+    ``fake`` makes empty results, where there are any; ``run`` defaults to the eager form.
+    """
+    listed, results = schema[1:].split(") -> ")
+    parameters = listed.split(", ")
+    order = sorted(range(len(parameters)), key=lambda i: "=" in parameters[i])
+    # Another import of this package may have defined it.
+    if not hasattr(torch.ops.ropewalk, name):
+        places = [order.index(i) for i in range(len(order))]
+        in_order = [parameters[i] for i in order]
+        _add_operator(name, in_order, results, places, fake, run or getattr(direct, name))
+    operator = getattr(torch.ops.ropewalk, name)
 
-    written = [p.name for p in parameters if p.alias_info is not None]
+    def call(*arguments: Any) -> Any:
+        return operator(*[_for_dispatcher(name, parameters[i], arguments[i]) for i in order])
+
+    def call_with_plain_errors(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(*arguments)
+        try:
+            return call(*arguments)
+        except RuntimeError as error:
+            if "Expected a value of type" not in str(error):
+                raise
+            raise TypeError(str(error).splitlines()[0].replace("::", ".", 1)) from None
+
+    setattr(dispatched, name, call_with_plain_errors)
+
+
+def _add_operator(
+    name: str,
+    parameters: list[str],
+    results: str,
+    places: list[int],
+    fake: Callable[..., Any] | None,
+    run: Callable[..., Any],
+) -> None:
+    """``places`` says where in ``parameters`` each argument of ``fake`` and ``run`` stands."""
+    # Older versions fail on a written argument that their dispatcher left out.
+    if torch.__version__ < "2.13" and any("!" in p and "=" in p for p in parameters):
+        parameters = [parameter.partition("=")[0] for parameter in parameters]
+    schema = f"({', '.join(parameters)}) -> {results}"
+    parsed = torch._C.parse_schema(name + schema).arguments
+    defaults = tuple(parameter.default_value for parameter in parsed)
+
+    def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def implementation(*arguments: Any) -> Any:
+            # The dispatcher leaves out trailing arguments that equal their defaults.
+            complete = arguments + defaults[len(arguments) :]
+            return function(*[complete[place] for place in places])
+
+        return implementation
+
+    written = [p.name for p in parsed if p.alias_info is not None]
     operator = torch.library.custom_op(
-        f"ropewalk::{name}", implementation, mutates_args=written, schema=schema
+        f"ropewalk::{name}", adapted(run), mutates_args=written, schema=schema
     )
     if fake is not None:
-        operator.register_fake(fake)
+        operator.register_fake(adapted(fake))
+
+
+def _for_dispatcher(function: str, parameter: str, value: Any) -> Any:
+    """It takes only PyTorch's tensors and Python's numbers."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
+        return value.item()
+    if torch.compiler.is_compiling():
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    if isinstance(value, TorchTensor) or not hasattr(value, "__dlpack__"):
+        return value
+    subject = f"ropewalk.{function}: {parameter.split()[1].partition('=')[0]}"
+    return torch.from_dlpack(borrow_argument(subject, value, written="!" in parameter))
