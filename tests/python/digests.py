@@ -16,7 +16,6 @@ LARGER_CASES = (
     "decode-long-float32",
     "decode-long-fp8",
     "prefill-long",
-    "pieces-mla",
     "prefill-rising-bfloat16",
     "mixed-paged-float32",
 )

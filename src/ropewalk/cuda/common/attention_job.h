@@ -37,12 +37,6 @@ struct AttentionJob {
   bool follows = false;
 };
 
-// The host sees no lengths, but no entry has more keys in the table than this.
-inline int32_t MostKeys(const PageTable& table) {
-  const int64_t pages = table.paged ? table.page_ids.size : 1;
-  return static_cast<int32_t>(Min<int64_t>(pages * table.page_size, kMaxCount));
-}
-
 // The choice looks at the entry alone, so its bits do not depend on the batch.
 ROPEWALK_INLINE bool TakesSplitKernel(const AttentionJob& job, int tokens) {
   return tokens <= job.max_split_tokens;

@@ -10,41 +10,25 @@
 
 namespace ropewalk::cuda {
 
-inline constexpr int kMaxPieceSlots = 1024;
-
-// Kernels leave the counters at zero and the mailboxes at all ones, as they found them, so no call
+// Kernels leave `queue` at zero and `mailboxes` at all ones, as they found them, so no call
 // begins with a memset.
 struct ScratchHeader {
   uint32_t queue[2];
-  uint32_t arrivals[kMaxPieceSlots][8];
   alignas(256) double turns[kMaxRotaryDim / 2];
-};
-
-// The bytes that follow the header, in this order. Piece slots may hold anything.
-struct ScratchSizes {
-  size_t mailboxes = 0;
-  size_t piece_slots = 0;
-
-  bool Covers(const ScratchSizes& other) const {
-    return mailboxes >= other.mailboxes && piece_slots >= other.piece_slots;
-  }
-  size_t WithHeader() const { return sizeof(ScratchHeader) + mailboxes + piece_slots; }
 };
 
 // The scratch of one stream, or of one stream in one captured graph, held while a call launches
 // its kernels. The device must be current.
 class Scratch {
  public:
-  explicit Scratch(Stream stream, ScratchSizes needed = {});
+  explicit Scratch(Stream stream, size_t mailbox_bytes = 0);
 
   ScratchHeader* header() const { return header_; }
   void* mailboxes() const { return header_ + 1; }
-  void* piece_slots() const { return piece_slots_; }
 
  private:
   std::unique_lock<std::recursive_mutex> lock_;
   ScratchHeader* header_;
-  void* piece_slots_;
 };
 
 // A copy of these frequencies on the current device. It is never freed: a graph may refer to it.

@@ -50,9 +50,6 @@ struct Softmax {
     __device__ __forceinline__ float operator()(float a, float b) const {
       return __fmaf_rn(a, own, __fmul_rn(b, other));
     }
-    __device__ __forceinline__ float Unfused(float a, float b) const {
-      return __fadd_rn(__fmul_rn(a, own), __fmul_rn(b, other));
-    }
   };
 
   // Takes in the softmax of other keys, and returns how to join the two weighted sums of values.

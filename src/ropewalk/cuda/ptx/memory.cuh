@@ -86,11 +86,6 @@ __device__ __forceinline__ void StoreIf(bool wanted, void* address, uint16_t v) 
       "h"(v), "r"(int{wanted}));
 }
 
-// Between a thread's data and the flag that announces it, on both sides.
-__device__ __forceinline__ void FenceAcrossBlocks() {
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-}
-
 // For words that another block reads or writes during the kernel.
 __device__ __forceinline__ float4 LoadRelaxed(const float4* address) {
   float4 v;

@@ -75,24 +75,10 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   }
 }
 
-// How many slots spread pieces may take, and how many slots the call can reach in all.
-template <class Layout>
-std::pair<int, int> PieceSlots(const AttentionJob& job, int blocks, int team) {
-  const AttentionParams& p = job.params;
-  if (!IsLongEnoughToCut(MostKeys(p.table), 1, Layout::kLeastPieceKeys)) return {0, 0};
-  // A batch that looks like decode would hold them for nothing, in each of its graphs.
-  const bool decode = p.num_tokens <= p.num_entries && TakesSplitKernel(job, 1);
-  const int spread =
-      decode ? 0 : Min(blocks * (Layout::kThreadOutputs <= 64 ? 4 : 2), kMaxPieceSlots - blocks);
-  return {spread, blocks + Min(spread, p.num_entries * team * kMaxEntryPieces)};
-}
-
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
   using Layout = PrefillLayout<kDim>;
   using Shape = split::Shape<Element<kType>, false, kDim == 192 ? 256 : kDim>;
-  static_assert(sizeof(Layout) <= 227 * 1024);
-  static_assert(std::extent_v<decltype(ScratchHeader::arrivals), 1> == kMathWarps);
   const AttentionParams& p = job.params;
   const int group = job.group.value;
   const int tile_rows = group <= Layout::kRows ? Layout::kRows / group * group : Layout::kRows;
@@ -107,9 +93,7 @@ void Launch(const AttentionJob& job, Stream stream) {
   const int blocks = CardOf(stream.device).multiprocessors / team * team;
   const split::Bounds<Shape> bounds(job);
   const int crews = blocks * Layout::kCrews;
-  const auto [spread_slots, slots] = PieceSlots<Layout>(job, blocks, team);
-  const Scratch scratch(stream, {bounds.MailboxBytes(crews),
-                                 slots * PieceResults<Layout::kThreadOutputs>::kSlotBytes});
+  const Scratch scratch(stream, bounds.MailboxBytes(crews));
   const PrefillJob launch{
       BoxRows(p, p.q, p.qk_dim, tile_rows),
       tile_rows % 16 == 0
@@ -118,11 +102,9 @@ void Launch(const AttentionJob& job, Stream stream) {
       Layout::kLatent ? BoxPages(p, 8, Layout::KeyTile::kPanels) : BoxPages(p, 64, 1),
       bounds.Boxes(job),
       job,
-      QueuePlan::Of(job, scratch.header()->queue, tile_rows, team, spread_slots),
+      QueuePlan::Of(job, scratch.header()->queue, tile_rows, team),
       bounds.PlanFor(job, scratch.mailboxes(), crews,
-                     Shape::StagesWithin(kTileBytes / Layout::kCrews)),
-      static_cast<float4*>(scratch.piece_slots()),
-      scratch.header()->arrivals[0]};
+                     Shape::StagesWithin(kTileBytes / Layout::kCrews))};
   kernel.Launch(blocks, &launch, true, team);
 }
 

@@ -2,7 +2,7 @@
 // so each holds half its features. The first also does the softmax, and hands over its weights.
 #pragma once
 
-#include "ropewalk/cuda/sm90/piece_results.cuh"
+#include "ropewalk/cuda/sm90/prefill_layout.cuh"
 #include "ropewalk/cuda/sm90/products.cuh"
 
 namespace ropewalk::cuda::sm90 {
@@ -11,8 +11,7 @@ template <class T, class Layout, bool kLeads>
 class LatentMath {
  public:
   __device__ __forceinline__ LatentMath(const PrefillJob& launch, Layout& shared, int warp)
-      : launch_(launch),
-        job_(launch.job),
+      : job_(launch.job),
         team_(launch.queue.team),
         shared_(shared),
         row_(warp % 4 * 16),
@@ -41,7 +40,7 @@ class LatentMath {
     mask.Begin(job_, item, row_);
     RowSoftmax softmax;
     Weights weights;
-    float out[Layout::kThreadOutputs];
+    float out[kFeatures / 2];
     Zero(out);
     shared_.queries.WaitUntilFull(queries);
 #pragma unroll 1
@@ -68,59 +67,46 @@ class LatentMath {
       ptx::Pin(out);
       shared_.keys.ReleaseToTeam(at, team_);
     }
-    HandOver(softmax);
-    // The queries are no longer needed. Their tile stages the output, if there may be any.
-    const bool may_write = !item.piece.IsFollowed();
-    if (!may_write) shared_.queries.Release(queries);
-    if (CompleteRows(launch_, item, row_ / 16 + (kLeads ? 0 : 4), row_, softmax, out)) {
-      const HalfTile staging =
-          HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
-      StageRows<T>(staging, out, FinishRows<kLeads>(job_, item, row_, softmax));
-      CopyRowsOut(job_, item, row_, staging, kFirstFeature);
-      ptx::FenceAsyncProxy();
-    }
-    if (may_write) shared_.queries.Release(queries);
+    float2 factors;
+    if (kLeads) factors = FinishRows(job_, item, row_, softmax);
+    HandOver(weights, factors);
+    // The queries are no longer needed.
+    const HalfTile staging =
+        HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
+    StageRows<T>(staging, out, factors);
+    CopyRowsOut(job_, item, row_, staging, kFirstFeature);
+    ptx::FenceAsyncProxy();
+    shared_.queries.Release(queries);
   }
 
   __device__ __forceinline__ static void Sync() { ptx::SyncNamed(1, kMathGroups * kGroupThreads); }
 
-  // Word `index` of this thread and of its twin in the other warpgroup.
-  template <class Word>
-  __device__ __forceinline__ Word& Twinned(int index) const {
-    return ptx::Shared<Word>(shared_.Staging(0).address +
-                             (index * kGroupThreads + threadIdx.x % kGroupThreads) * sizeof(Word));
-  }
-
-  // From each thread of the first warpgroup to its twin.
+  // From each thread of the first warpgroup to its twin in the second.
   __device__ __forceinline__ void HandOver(Weights& weights, float2& factors) {
-    float2& twinned_factors = shared_.factors[threadIdx.x % kGroupThreads];
+    const int thread = threadIdx.x % kGroupThreads;
+    const uint32_t words = shared_.Staging(0).address + thread * sizeof(uint4);
+    const auto word = [words](int step) -> uint4& {
+      return ptx::Shared<uint4>(words + step * kGroupThreads * sizeof(uint4));
+    };
     Sync();  // the last ones have been read
     if constexpr (kLeads) {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
-        Twinned<uint4>(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
-      twinned_factors = factors;
+        word(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
+      shared_.factors[thread] = factors;
     }
     Sync();
     if constexpr (!kLeads) {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
-        const uint4 four = Twinned<uint4>(step);
+        const uint4 four = word(step);
         weights[step][0] = four.x, weights[step][1] = four.y, weights[step][2] = four.z,
         weights[step][3] = four.w;
       }
-      factors = twinned_factors;
+      factors = shared_.factors[thread];
     }
   }
 
-  __device__ __forceinline__ void HandOver(RowSoftmax& softmax) {
-    Sync();
-    if constexpr (kLeads) Twinned<RowSoftmax>(0) = softmax;
-    Sync();
-    if constexpr (!kLeads) softmax = Twinned<RowSoftmax>(0);
-  }
-
-  const PrefillJob& launch_;
   const AttentionJob& job_;
   const int team_;
   Layout& shared_;

@@ -67,13 +67,13 @@ __device__ __forceinline__ uint32_t ShareTicket(Feed<uint32_t>& tickets, uint32_
 template <class Layout>
 __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& shared) {
   const AttentionParams& p = launch.job.params;
-  PrefillQueue<Layout::kKeys, Layout::kLeastPieceKeys> queue(launch.job, launch.queue);
+  PrefillQueue<Layout::kKeys> queue(launch.job, launch.queue);
   const bool draws = Lane() == 0 && RankIn(launch.queue.team) == 0;
   uint32_t ticket = queue.FirstTicket();
   bool guessing = shared.crews[0].inputs.LeavesTimeToGuess(launch.job);
 #pragma unroll 1
-  for (uint32_t count = 0, use = 0, tickets = 0, turn = 0;;) {
-    const PrefillItem found = queue.Find(ticket, turn);
+  for (uint32_t count = 0, use = 0;;) {
+    const PrefillItem found = queue.Find(ticket);
     if (guessing) {
       // The previous kernel may still run, so this only warms the caches.
       if (found.key_tiles > 0)
@@ -86,13 +86,12 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
     }
     shared.items.Write(count, found);
     if (found.key_tiles == 0) break;
-    const PrefillItem& item = shared.items.Read(count++);
-    turn = found.piece.IsFollowed() ? turn + 1 : 0;
+    const PrefillItem& item = shared.items.Read(count);
     BoxLoader<typename Layout::KeyTile, 2, Layout::kLatent> loader(p, item,
                                                                    launch.pages.k.box_rows);
 #pragma unroll 1
     for (int left = found.key_tiles; left > 0; --left, ++use) {
-      if (draws && left == 1 && turn == 0) ticket = queue.Draw();
+      if (draws && left == 1) ticket = queue.Draw();
       // MLA has room for too few tiles to hide the time that memory takes.
       if (Layout::kLatent) loader.Prefetch(launch.pages.k, launch.queue.team);
       if (use == 0) shared.tiles_free.Wait(0);
@@ -102,7 +101,7 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
                          launch.queue.team);
       if (left > 1) loader.NextTile();
     }
-    if (turn == 0) ticket = ShareTicket(shared.tickets, tickets++, ticket, launch.queue.team);
+    ticket = ShareTicket(shared.tickets, count++, ticket, launch.queue.team);
   }
   if (draws) queue.Leave();
 }

@@ -13,8 +13,6 @@ struct PrefillJob {
   AttentionJob job;
   QueuePlan queue;
   split::Plan split;
-  float4* piece_slots;
-  uint32_t* arrivals;  // for each slot and math warp
 };
 
 inline constexpr int kGroupThreads = 128;
@@ -30,9 +28,6 @@ struct PrefillLayout {
   static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
   static constexpr int kRows = kLatent ? 64 : 64 * kMathGroups;
   static constexpr int kKeys = kDim >= 256 ? 64 : 128;
-  // Joining a piece to the others takes about as long as two tiles of keys.
-  static constexpr int kLeastPieceKeys = kLatent ? 2048 : 1024;
-  static constexpr int kThreadOutputs = kRows * kValueDim / (kMathGroups * kGroupThreads);
   static constexpr int kCrews = kLatent ? 1 : kMathGroups;
   static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
   static constexpr int kKvStages = kDim == 64 ? 4 : 2;

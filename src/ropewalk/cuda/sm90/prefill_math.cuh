@@ -5,7 +5,7 @@
 // two warpgroups take turns to start theirs.
 #pragma once
 
-#include "ropewalk/cuda/sm90/piece_results.cuh"
+#include "ropewalk/cuda/sm90/prefill_layout.cuh"
 #include "ropewalk/cuda/sm90/products.cuh"
 
 namespace ropewalk::cuda::sm90 {
@@ -152,10 +152,9 @@ class PrefillMath {
     if (release) shared_.values.ReleaseToTeam(KvPlace(use_ - 1), team_);
   }
 
-  __device__ __forceinline__ void Write(const PrefillItem& item, RowSoftmax softmax) {
+  __device__ __forceinline__ void Write(const PrefillItem& item, const RowSoftmax& softmax) {
     const auto staging = shared_.Staging(warp_);
     const int row = 16 * warp_;
-    if (!CompleteRows(launch_, item, warp_, row, softmax, out_)) return;
     const float2 factors = FinishRows(job_, item, row, softmax);
     const bool boxed = launch_.out.box_rows > 0 && item.first_row + row + 16 <= item.end_row;
 #pragma unroll
@@ -194,7 +193,7 @@ class PrefillMath {
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
-  float out_[Layout::kThreadOutputs];
+  float out_[Layout::kValueDim / 2];
 };
 
 }  // namespace ropewalk::cuda::sm90

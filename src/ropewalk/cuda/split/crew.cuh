@@ -105,7 +105,8 @@ struct Bounds {
 
   explicit Bounds(const AttentionJob& job) {
     const AttentionParams& p = job.params;
-    const int keys = MostKeys(p.table);
+    const int64_t keys = Min<int64_t>(
+        int64_t{p.table.page_size} * (p.table.paged ? p.table.page_ids.size : 1), kMaxCount);
     const bool overhangs = p.mask.window > 0 || p.table.window_start || p.own_k;
     const int64_t tiles = Max<int64_t>(1, CeilDiv<int64_t>(keys, Shape::kKeys) + overhangs);
     const int rows = Min(p.q_indptr ? p.num_tokens : 1, job.max_split_tokens) * job.group.value;

@@ -63,7 +63,7 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   const auto blocks = static_cast<int>(Min<int64_t>(card.multiprocessors, most_blocks));
   const Kernel kernel(SplitKernel<Shape>, stream, crews * kCrewThreads,
                       crews * (Shape::Bytes(stages) + sizeof(Signals)));
-  const Scratch scratch(stream, {bounds.MailboxBytes(blocks * crews)});
+  const Scratch scratch(stream, bounds.MailboxBytes(blocks * crews));
   const SplitJob launch{
       UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Boxes(job) : BoxedPages{},
       job, bounds.PlanFor(job, scratch.mailboxes(), blocks * crews, stages)};
