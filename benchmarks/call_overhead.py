@@ -70,10 +70,12 @@ def calls(device):
     }
 
 
-def microseconds(call, device):
-    # Few enough calls that CUDA's launch queue never fills.
+def microseconds(pair, device):
+    """The best time of each call. They take turns, so that both see the machine's quiet moments."""
     wait = torch.cuda.synchronize if device == "cuda" else "pass"
-    return min(timeit.repeat(call, wait, number=200, repeat=100)) / 200 * 1e6
+    # Few enough calls that CUDA's launch queue never fills.
+    rounds = [[timeit.timeit(call, wait, number=200) for call in pair] for _ in range(500)]
+    return [min(seconds) / 200 * 1e6 for seconds in zip(*rounds, strict=True)]
 
 
 def main():
@@ -82,7 +84,7 @@ def main():
     device = parser.parse_args().device
     print("| Call | Whole call | Global function and allocation | Added |\n|---|---|---|---|")
     for name, pair in calls(device).items():
-        ours, bare = (microseconds(call, device) for call in pair)
+        ours, bare = microseconds(pair, device)
         print(f"| {name} | {ours:.1f} | {bare:.1f} | {ours - bare:.1f} |")
 
 

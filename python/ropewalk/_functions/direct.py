@@ -15,6 +15,9 @@ _ROPE = "rotary_dim interleave rope_scale rope_theta rope_scaling"
 _TABLE = "head_size cos_sin_cache is_neox"
 _OPTIONS = "causal sm_scale window soft_cap sinks"
 _PAGE_TABLE = "page_indptr page_indices last_page_len"
+_RAGGED = f"q k v q_indptr kv_indptr {_OPTIONS}"
+_PAGED = f"q q_indptr pages v_pages {_PAGE_TABLE} {_OPTIONS} k_scale v_scale"
+_MLA = f"q q_indptr pages {_PAGE_TABLE} {_OPTIONS} kv_scale"
 _MAX_ROTARY_DIM = 1024
 _MAX_LATENT_VALUE_DIM = 512
 
@@ -29,18 +32,15 @@ apply_rope_with_cos_sin_cache_inplace = Kernel(
 append_paged_kv = Kernel(
     "append_paged_kv", f"k v append_indptr &pages &v_pages {_PAGE_TABLE} k_scale v_scale"
 ).run
-ragged_attention_out = Kernel(
-    "ragged_attention", f"q k v q_indptr kv_indptr {_OPTIONS} &out &lse"
-).run
-paged_attention_out = Kernel(
-    "paged_attention",
-    f"q q_indptr pages v_pages {_PAGE_TABLE} {_OPTIONS} k_scale v_scale &out &lse",
-).run
+ragged_attention_out = Kernel("ragged_attention", f"{_RAGGED} &out &lse").run
+paged_attention_out = Kernel("paged_attention", f"{_PAGED} &out &lse").run
 merge_states_out = Kernel("merge_states", "out_a lse_a out_b lse_b &out &lse").run
+_mla_attention_out = Kernel("mla_attention", f"{_MLA} &out &lse").run
 
-_mla_attention = Kernel(
-    "mla_attention", f"q q_indptr pages {_PAGE_TABLE} {_OPTIONS} kv_scale &out &lse"
-).run
+# These get new outputs, which need no check and which autograd has not seen.
+_ragged_attention = Kernel("ragged_attention", f"{_RAGGED} out lse").run
+_paged_attention = Kernel("paged_attention", f"{_PAGED} out lse").run
+_mla_attention = Kernel("mla_attention", f"{_MLA} out lse").run
 _apply_rope_pos_ids = Kernel("apply_rope_pos_ids", f"q k pos_ids {_ROPE} q_out k_out").run
 _apply_rope = Kernel("apply_rope", f"q k indptr offsets {_ROPE} q_out k_out").run
 _apply_rope_with_cos_sin_cache = Kernel(
@@ -77,21 +77,19 @@ def cos_sin_cache(rotary_dim: int, max_position: int, *rest: Any) -> np.ndarray:
     return table
 
 
-def ragged_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _attend(ragged_attention_out, width_of(v), q, k, v, *rest)
+def ragged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _attend(_ragged_attention, width_of(arguments[2]), arguments)
 
 
-def paged_attention(
-    q: Tensor, q_indptr: Tensor, pages: Tensor, v_pages: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    width = width_of(pages if v_pages is None else v_pages)
-    return _attend(paged_attention_out, width, q, q_indptr, pages, v_pages, *rest)
+def paged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    pages, v_pages = arguments[2:4]
+    return _attend(_paged_attention, width_of(pages if v_pages is None else v_pages), arguments)
 
 
 def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, (v_head_dim, *rest) = arguments[:6], arguments[6:]
+    v_head_dim = arguments[6]
     _check_size("mla_attention", "v_head_dim", v_head_dim, 8, _MAX_LATENT_VALUE_DIM)
-    return _attend(_mla_attention, v_head_dim, *tensors, *rest)
+    return _attend(_mla_attention, v_head_dim, arguments[:6] + arguments[7:])
 
 
 def mla_attention_out(*arguments: Any) -> None:
@@ -101,7 +99,7 @@ def mla_attention_out(*arguments: Any) -> None:
             f"ropewalk.mla_attention: out is {width_of(out)} wide, "
             f"expected v_head_dim, {v_head_dim!r}"
         )
-    _mla_attention(*tensors, *options, out, lse)
+    _mla_attention_out(*tensors, *options, out, lse)
 
 
 def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -110,11 +108,14 @@ def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return as_kind_of(out_a, out), as_kind_of(out_a, lse)
 
 
-def _attend(run: Callable[..., None], width: int, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """The last of ``rest`` says whether to compute the LSE."""
+def _attend(
+    run: Callable[..., None], width: int, arguments: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
+    """The first of ``arguments`` is q, and the last says whether to compute the LSE."""
+    q = arguments[0]
     out = empty_rows(q, width)
-    lse = empty_lse(q) if rest[-1] else None
-    run(q, *rest[:-1], out, lse)
+    lse = empty_lse(q) if arguments[-1] else None
+    run(*arguments[:-1], out, lse)
     return as_kind_of(q, out), None if lse is None else as_kind_of(q, lse)
 
 

@@ -104,7 +104,8 @@ def _borrow_foreign(tensor: Tensor) -> tuple[tvm_ffi.Tensor, bool]:
 def width_of(tensor: Tensor) -> int:
     """The last dimension; 0 for what is no tensor, which the kernel will refuse by name."""
     try:
-        return (tensor if hasattr(tensor, "shape") else borrow(tensor)[0]).shape[-1]
+        shape = getattr(tensor, "shape", None)  # PyTorch builds it anew for each look
+        return (borrow(tensor)[0].shape if shape is None else shape)[-1]
     except (AttributeError, BufferError, IndexError):
         return 0
 
