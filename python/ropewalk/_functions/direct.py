@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .kernel import Kernel
-from .tensors import Tensor, as_kind_of, empty_like, empty_lse, empty_rows, width_of
+from .tensors import MAX_COUNT, Tensor, as_kind_of, empty_like, empty_lse, empty_rows, width_of
 
 _ROPE = "rotary_dim interleave rope_scale rope_theta rope_scaling"
 _TABLE = "head_size cos_sin_cache is_neox"
@@ -71,7 +71,7 @@ def apply_rope_with_cos_sin_cache(
 
 def cos_sin_cache(rotary_dim: int, max_position: int, *rest: Any) -> np.ndarray:
     _check_size("cos_sin_cache", "rotary_dim", rotary_dim, 2, _MAX_ROTARY_DIM)
-    _check_size("cos_sin_cache", "max_position", max_position, 0, 1 << 30)
+    _check_size("cos_sin_cache", "max_position", max_position, 0, MAX_COUNT)
     table = np.empty((max_position, rotary_dim), np.float32)
     _cos_sin_cache(*rest, table)
     return table

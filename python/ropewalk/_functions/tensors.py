@@ -22,7 +22,7 @@ class _NoTorchTensor:
 torch: Any = sys.modules.get("torch")
 TorchTensor: Any = torch.Tensor if torch else _NoTorchTensor
 
-_MAX_ROWS = 1 << 30
+MAX_COUNT = 1 << 30  # kMaxCount of core/limits.h
 
 # From dlpack.h.
 _CPU = 1
@@ -124,11 +124,11 @@ def empty_rows(like: Tensor, width: int | None) -> Tensor:
         return like.new_empty((*shape[:-1], width))
     except (MemoryError, RuntimeError):
         # The kernel would have refused these rows, had there been room for its output.
-        if math.prod(like.shape[:-1]) <= _MAX_ROWS:
+        if math.prod(like.shape[:-1]) <= MAX_COUNT:
             raise
         raise ValueError(
             f"ropewalk: an input has shape {list(like.shape)}, expected at most the limit of "
-            f"{_MAX_ROWS} tokens times heads"
+            f"{MAX_COUNT} tokens times heads"
         ) from None
 
 
