@@ -9,7 +9,7 @@ from typing import Any
 
 from .dispatch import operators_for
 from .peer_forms import Scale, float32_sinks, scale_value, scale_values
-from .tensors import Tensor, as_kind_of, empty_lse
+from .tensors import Tensor, TorchTensor, as_kind_of, empty_lse
 
 Pages = Tensor | tuple[Tensor, Tensor]
 
@@ -87,11 +87,16 @@ def paged_attention(
         k_scale: Multiplies the stored keys.
         v_scale: Multiplies the stored values.
     """
-    pages, v_pages = _split("paged_attention", pages)
-    keys = pages, v_pages, page_indptr, page_indices, last_page_len
-    sinks = None if sinks is None else float32_sinks(sinks)
-    scales = scale_values("paged_attention", k_scale, v_scale)
-    inputs = q, q_indptr, *keys, causal, sm_scale, window, soft_cap, sinks, *scales
+    # Each decode step comes through here, so the usual arguments cost no call.
+    v_pages = None
+    if type(pages) is not TorchTensor:
+        pages, v_pages = _split("paged_attention", pages)
+    if sinks is not None:
+        sinks = float32_sinks(sinks)
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = scale_values("paged_attention", k_scale, v_scale)
+    tensors = q, q_indptr, pages, v_pages, page_indptr, page_indices, last_page_len
+    inputs = *tensors, causal, sm_scale, window, soft_cap, sinks, k_scale, v_scale
     if out is not None:
         return _into(operators_for(q).paged_attention_out, inputs, out, return_lse)
     results = operators_for(q).paged_attention(*inputs, return_lse)

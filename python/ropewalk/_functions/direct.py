@@ -82,8 +82,8 @@ def ragged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def paged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    pages, v_pages = arguments[2:4]
-    return _attend(_paged_attention, width_of(pages if v_pages is None else v_pages), arguments)
+    values = arguments[2] if arguments[3] is None else arguments[3]
+    return _attend(_paged_attention, width_of(values), arguments)
 
 
 def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -116,6 +116,8 @@ def _attend(
     out = empty_rows(q, width)
     lse = empty_lse(q) if arguments[-1] else None
     run(*arguments[:-1], out, lse)
+    if type(out) is type(q):
+        return out, lse
     return as_kind_of(q, out), None if lse is None else as_kind_of(q, lse)
 
 
