@@ -47,6 +47,17 @@ __device__ __forceinline__ V Load(const T* source) {
   }
 }
 
+template <bool kStreams, class V, class T>
+__device__ __forceinline__ void Store(T* target, const V& vector) {
+  if constexpr (kStreams) {
+#pragma unroll
+    for (int i = 0; i < static_cast<int>(sizeof(V) / 16); ++i)
+      __stcs(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(&vector)[i]);
+  } else {
+    *reinterpret_cast<V*>(target) = vector;
+  }
+}
+
 template <class Stored, int kWidth>
 __device__ __forceinline__ void ReadTurns(const RopeParams& p, int64_t position, int pair,
                                           Turn (&turns)[kWidth]) {
@@ -91,7 +102,7 @@ __device__ __forceinline__ void StoreInCache(void* pages, int64_t offset,
   *reinterpret_cast<Vector<uint8_t, kWidth>*>(static_cast<uint8_t*>(pages) + offset) = bytes;
 }
 
-template <class T, int kWidth, bool kReadOnly>
+template <class T, int kWidth, bool kReadOnly, bool kStreams = false>
 __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ RopeJob job) {
   using Features = Vector<T, kWidth>;
   const RopeParams& p = job.params;
@@ -145,8 +156,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
     const auto [out, offset] = offset_of(head, p.q_out, p.k_out, p.v_out);
     T* target = static_cast<T*>(out) + offset;
     if (out && (changed || target != origin)) {
-      *reinterpret_cast<Features*>(target + at.first) = values.first;
-      if (has_second) *reinterpret_cast<Features*>(target + at.second) = values.second;
+      Store<kStreams>(target + at.first, values.first);
+      if (has_second) Store<kStreams>(target + at.second, values.second);
     }
     const Pages<void>& pages = is_value ? p.cache.v : p.cache.k;
     if (place.stored && head >= job.q_end && pages) {
@@ -225,11 +236,15 @@ void Run(const RopeParams& params, Stream stream) {
   }
 
   const bool wide = AllowsWideVectors(p);
+  // Results that outgrow L2 cannot stay there for the next kernel, so they may as well leave first.
+  const bool streams = int64_t{p.num_tokens} * job.v_end * p.head_dim * ByteSize(p.dtype) >
+                       CardOf(stream.device).l2_bytes;
   void (*entry)(RopeJob) = nullptr;
   VisitElement(p.dtype, [&]<class T>(T) {
-    entry = !wide        ? RopeKernel<T, 1, false>
-            : p.in_place ? RopeKernel<T, kWideVector, false>
-                         : RopeKernel<T, kWideVector, true>;
+    entry = !wide                   ? RopeKernel<T, 1, false>
+            : streams && p.in_place ? RopeKernel<T, kWideVector, false, true>
+            : p.in_place            ? RopeKernel<T, kWideVector, false>
+                                    : RopeKernel<T, kWideVector, true>;
   });
   const Kernel kernel(entry, stream, kThreads);
   const int blocks_per_head = CeilDiv(p.head_dim, wide ? 2 * kWideVector : 2);

@@ -50,7 +50,8 @@ const Card& CardOf(int device) {
   const Card card{attribute(cudaDevAttrComputeCapabilityMajor),
                   attribute(cudaDevAttrMultiProcessorCount),
                   PortablePathIsForced() ? kLeastSharedBytes
-                                         : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                                         : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                  attribute(cudaDevAttrL2CacheSize)};
   if (card.major < 8) {
     throw std::runtime_error("CUDA device " + std::to_string(device) + " has compute capability " +
                              std::to_string(card.major) + ".x; ropewalk needs 8.0 or later");

@@ -30,6 +30,7 @@ struct Card {
   int major = 0;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
+  int l2_bytes = 0;
 };
 
 const Card& CardOf(int device);
