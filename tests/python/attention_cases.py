@@ -120,6 +120,20 @@ add("prefill-long-chunk", ((70, 20000),), heads=(2, 1), dim=128)
 add("prefill-long-window", ((300, 6000),), heads=(2, 1), window=1000, dtype="bfloat16")
 add("prefill-long", ((1500, 1500),), heads=(2, 1), dim=128, layout="ragged")
 
+# Hopper cuts these keys into pieces. Several blocks share them, unless empty entries make the batch
+# look like decode: then one block takes them in turn.
+FEW_OVER_MANY = ((20, 6144), (1, 50), (70, 9001), (33, 6143))
+for way, padding in {"spread": (), "in-turn": ((0, 0),) * 124}.items():
+    for name, settings in {
+        "dim64": {"scores": "rising", "sinks": True},
+        "dim128": {"dim": 128, "dtype": "bfloat16", "scores": "falling", "page_size": 3},
+        "dim256": {"dim": 256, "window": 7000, "soft_cap": 5.0},
+        "qk192-v128": {"layout": "pair", "dim": 192, "v_dim": 128, "causal": False},
+    }.items():
+        add(f"pieces-{way}-{name}", FEW_OVER_MANY + padding, heads=(4, 2), **settings)
+add("pieces-mla", ((1, 6200), (2, 4096)), heads=(40, 1), **MLA)
+add("pieces-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads=(16, 1), **MLA)
+
 # More work than a persistent grid has blocks, and more entries than a block has threads.
 add("decode-many", [(1, 1 + 37 * i % 700) for i in range(150)], heads=(8, 4))
 add("prefill-many", [(33 + 7 * i, 40 + 11 * i) for i in range(24)], heads=(8, 8))
@@ -145,4 +159,7 @@ for name, settings in {
     "mla16": {"heads": (16, 1), **MLA},
 }.items():
     add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})
+add("tiny-pieces", ((20, 6200),), TINY_CASES, heads=(2, 1))
+add("tiny-pieces-in-turn", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
+add("tiny-pieces-mla", ((1, 8200),), TINY_CASES, heads=(16, 1), **MLA)
 add("tiny-mla128", ((1, 150), (2, 9)), TINY_CASES, heads=(128, 1), **MLA)

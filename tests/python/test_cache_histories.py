@@ -222,6 +222,30 @@ def test_long_sequences(device, dtype):
     checked.check_everything()
 
 
+def test_few_tokens_over_a_window_that_is_cut_into_pieces(device):
+    sizes = {"max_total_seq_len": 6800, "prefill_chunk_size": 512, "num_layers": 1}
+    checked = CheckedCache(
+        device, "builtins", dtype="float16", support_sliding_window=True, **sizes
+    )
+    checked.start(0, 6400)
+    checked.window(0, 6300, 5)
+    for _ in range(3):
+        checked.step({0: 21})
+
+
+def test_few_tokens_over_a_past_that_is_cut_into_pieces(device):
+    window = MIXED | {"layer_sliding_window_size": 6800}
+    sizes = {"max_total_seq_len": 8192, "prefill_chunk_size": 512, "head_dim": 64}
+    checked = CheckedCache(device, dtype="float16", rope_mode="normal", **window, **sizes)
+    checked.start(0, 6400)
+    checked.step({0: random_tree(checked.rng, 30)})
+    checked.step({0: random_tree(checked.rng, 40, 30)})
+    checked.commit({0: -1})
+    checked.step({0: 500})
+    checked.fork(0, 1, 6850)
+    checked.step({0: 25, 1: 40})
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("forked", [False, True])
 def test_tree_grown_in_several_rounds(device, dtype, forked):

@@ -45,6 +45,11 @@ def test_this_back_end(device):
     assert_as_stored(digests.compute(device))
 
 
+def test_both_ways_of_joining_pieces_are_stored_with_one_digest():
+    for stored in json.loads(FILE.read_text()).values():
+        assert stored["tiny-pieces"] == stored["tiny-pieces-in-turn"]
+
+
 @pytest.mark.parametrize("name", INSTRUCTION_SETS[:-1])
 def test_narrower_instruction_sets(name):
     in_use = ropewalk._library.info()["cpu"]["instruction_set"]

@@ -82,6 +82,16 @@ BATCHES = {
     "wide heads": ([*uneven(20, 4, 9000), (600, 1000)], (4, 2), 256),
     "mla": (uneven(50, 3, 5000), (16, 1), 576),
     "mla in pairs": ([(1, 1000 + 37 * i) for i in range(80)], (128, 1), 576),
+    # Alone, each of these entries has its pieces spread over the card.
+    "pieces in turn": ([(9 + 2 * i, 6144 + 97 * i) for i in range(24)], (32, 8)),
+    "pieces in pairs": ([(64, 6500 + i) for i in range(12)], (32, 8)),
+    "pieces among short": ([(20, 30000), *[(40, 300)] * 40, (50, 9000), (100, 17000)], (8, 2)),
+    "pieces both ways": ([(20, 30000), (96, 6500), (1100, 1100), (70, 9000), (300, 300)], (8, 2)),
+    "wide pieces both ways": ([(20, 60000), (96, 6200), (3000, 3000), (70, 9000)], (8, 2), 256),
+    "wide pieces": ([(30, 6200 + 300 * i) for i in range(20)], (16, 8), 256),
+    "mla pieces in turn": ([(1, 6200 + 40 * i) for i in range(70)], (128, 1), 576),
+    "long mla": ([(1, 30000), *uneven(30, 3, 12000), (2, 9000)], (16, 1), 576),
+    "mla pieces among short": ([(1, 20000), *[(1, 300)] * 35, (2, 9000)], (128, 1), 576),
 }
 
 

@@ -11,6 +11,8 @@ namespace {
 // Entries of up to this many packed rows are bound by memory, and have their keys split across the
 // card.
 constexpr int kMaxSplitRows = 32;
+// One crew folds all pieces of its unit, which is slow for many pieces as wide as MLA's.
+constexpr int kMaxLatentSplitKeys = 8192;
 
 // The host sees no lengths, so it launches both kernels, the likelier first.
 template <DType kType, int kDim>
@@ -36,6 +38,11 @@ void RunPadded(AttentionJob job, Stream stream) {
     job.max_split_tokens = Max(job.max_split_tokens, 1);
   } else if (!hopper) {
     job.max_split_tokens = kMaxCount;
+  }
+  // Hopper's kernel has products of its own for MLA, which an entry must meet in any batch.
+  if (hopper && kDim > kMaxHeadDim) {
+    job.max_split_keys = kMaxLatentSplitKeys;
+    return sm90::Launch<kType, kDim>(job, stream);
   }
   if (TakesSplitKernel(job, p.q_indptr ? p.num_tokens : 1))
     return split::Launch<kType, kDim>(job, stream);

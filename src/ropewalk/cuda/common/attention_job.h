@@ -33,13 +33,20 @@ struct AttentionJob {
   ScoreRule scores;
   Divisor group;
   int32_t max_split_tokens = 0;
+  int32_t max_split_keys = kMaxCount;
   // Two kernels may share a call. They write different rows, so the second need not wait.
   bool follows = false;
 };
 
+// The host sees no lengths, but no entry has more keys in the table than this.
+inline int32_t MostKeys(const PageTable& table) {
+  const int64_t pages = table.paged ? table.page_ids.size : 1;
+  return static_cast<int32_t>(Min<int64_t>(pages * table.page_size, kMaxCount));
+}
+
 // The choice looks at the entry alone, so its bits do not depend on the batch.
-ROPEWALK_INLINE bool TakesSplitKernel(const AttentionJob& job, int tokens) {
-  return tokens <= job.max_split_tokens;
+ROPEWALK_INLINE bool TakesSplitKernel(const AttentionJob& job, int tokens, int keys = 0) {
+  return tokens <= job.max_split_tokens && keys <= job.max_split_keys;
 }
 
 }  // namespace ropewalk::cuda

@@ -23,9 +23,9 @@ struct Ring {
   ptx::Barrier empty[kStages];
 
   // For a whole warp.
-  __device__ __forceinline__ void Init(int readers) {
+  __device__ __forceinline__ void Init(int readers, int writers = 1) {
     if (const int stage = threadIdx.x % 32; stage < kStages) {
-      full[stage].Init(1);
+      full[stage].Init(writers);
       empty[stage].Init(readers);
     }
   }
@@ -37,6 +37,8 @@ struct Ring {
   __device__ __forceinline__ void WaitUntilFull(RingPlace at) { full[at.stage].Wait(at.lap); }
   __device__ __forceinline__ void WaitUntilEmpty(RingPlace at) { empty[at.stage].Wait(at.lap ^ 1); }
 
+  // Each writing thread arrives, for a stage that no copy fills.
+  __device__ __forceinline__ void Fill(RingPlace at) { full[at.stage].Arrive(); }
   // Each reading thread arrives.
   __device__ __forceinline__ void Release(RingPlace at) { empty[at.stage].Arrive(); }
   // Each warp arrives, in every block of the team, for a tile that only the tensor cores read.

@@ -37,21 +37,8 @@ class RowMask {
       visible[i] =
           ColumnsBefore(ranges_[i].end - first_key) & ~ColumnsBefore(ranges_[i].begin - first_key);
     }
-    if (__builtin_expect(static_cast<bool>(job.params.mask.tree_indptr), false)) {
-      const Span tree = TreeOf(job.params, item.entry);
-      visible[0] = visible[1] = 0;
-      const int bits = min(kKeys / 4, CeilDiv(item.entry.keys.size - first_key, 8) * 2);
-#pragma unroll 1
-      for (int bit = 0; bit < bits; ++bit) {
-        const int key = first_key + bit / 2 * 8 + Lane() % 4 * 2 + bit % 2;
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          visible[i] |= uint32_t{Sees(job.params, item.entry, tree, TokenOf(job, item, row, i),
-                                      ranges_[i], key)}
-                        << bit;
-        }
-      }
-    }
+    if (__builtin_expect(static_cast<bool>(job.params.mask.tree_indptr), false))
+      FindVisibleInTree(job, item, row, first_key, visible);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (!(visible[i / 2 % 2] & 1u << (i / 4 * 2 + i % 2))) scores[i] = kHidden;
@@ -63,6 +50,31 @@ class RowMask {
   __device__ __forceinline__ static int TokenOf(const AttentionJob& job, const PrefillItem& item,
                                                 int row, int i) {
     return job.group.Quotient(min(item.first_row + row + Lane() / 4 + 8 * i, item.end_row - 1));
+  }
+
+  // The warp looks at 32 keys at a time, for one token and so for all of its heads.
+  __device__ __forceinline__ static void FindVisibleInTree(const AttentionJob& job,
+                                                           const PrefillItem& item, int row,
+                                                           int first_key, uint32_t (&visible)[2]) {
+    const Span tree = TreeOf(job.params, item.entry);
+    const int tokens[2] = {TokenOf(job, item, row, 0), TokenOf(job, item, row, 1)};
+    const int last_token = __shfl_sync(kAllLanes, tokens[1], 31);
+    const int steps = min(kKeys / 32, CeilDiv(item.entry.keys.size - first_key, 32));
+    visible[0] = visible[1] = 0;
+#pragma unroll 1
+    for (int token = __shfl_sync(kAllLanes, tokens[0], 0); token <= last_token; ++token) {
+      const KeyRange range = RowRange(job.params, item.entry, token);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        const int key = first_key + 32 * step + Lane();
+        const uint32_t seen =
+            __ballot_sync(kAllLanes, Sees(job.params, item.entry, tree, token, range, key)) >>
+            Lane() % 4 * 2;
+        const uint32_t own = seen & 0x03 | seen >> 6 & 0x0c | seen >> 12 & 0x30 | seen >> 18 & 0xc0;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) visible[i] |= tokens[i] == token ? own << 8 * step : 0;
+      }
+    }
   }
 
   // One bit for each of this lane's columns.
@@ -175,7 +187,7 @@ __device__ __forceinline__ void PackWeights(uint32_t (&packed)[kSteps][4],
 
 // Writes the rows' LSE, and returns what their output must be multiplied by.
 __device__ __forceinline__ float2 FinishRows(const AttentionJob& job, const PrefillItem& item,
-                                             int row, RowSoftmax softmax) {
+                                             int row, RowSoftmax softmax, bool writes_lse = true) {
   const AttentionParams& p = job.params;
   RowResult results[2];
 #pragma unroll
@@ -191,7 +203,7 @@ __device__ __forceinline__ float2 FinishRows(const AttentionJob& job, const Pref
       return Unpack(job, item.entry, item.kv_head, packed + 8 * i).head;
     });
   // Two of a row pair's four lanes write one row each.
-  if (const int i = Lane() % 4; p.lse && i < 2 && packed + 8 * i < item.end_row) {
+  if (const int i = Lane() % 4; p.lse && writes_lse && i < 2 && packed + 8 * i < item.end_row) {
     const PackedRow to = Unpack(job, item.entry, item.kv_head, packed + 8 * i);
     p.lse.data[p.lse.Offset(to.token, to.head)] = i ? results[1].lse : results[0].lse;
   }

@@ -20,6 +20,16 @@ __device__ __forceinline__ void Prepare(const AttentionJob& job, const BoxedPage
   if (sector < ids.size) ptx::PrefetchL2(ids.Address(sector));
 }
 
+// A launch's parameters come from memory a line at a time, on first use. Here each warp asks for
+// one line, so that they travel together.
+template <class Launch>
+__device__ __forceinline__ void FetchParameters(const Launch& launch) {
+  constexpr uint32_t kLineBytes = 64, kFirst = offsetof(Launch, job);
+  const uint32_t offset = min(kFirst + threadIdx.x / 32 * kLineBytes, uint32_t{sizeof(Launch) - 4});
+  // An unused load would be dropped.
+  if (reinterpret_cast<const uint32_t*>(&launch)[offset / 4] == 0x7fffdead) __nanosleep(0);
+}
+
 // Until it has called this, a thread may only guess from what it reads. A follower starts only once
 // its leader has waited, so its inputs are ready.
 __device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
@@ -41,7 +51,7 @@ class InputSignal {
   }
   // Either returns true, or has awaited the inputs.
   __device__ __forceinline__ bool LeavesTimeToGuess(const AttentionJob& job) {
-    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, 500))) return true;
+    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, 1500))) return true;
     AwaitInputs(job);
     return false;
   }

@@ -25,7 +25,7 @@ struct Owner {
 struct Block {
   Owner owner;
   ScratchHeader* memory = nullptr;
-  size_t mailbox_bytes = 0;
+  ScratchSizes sizes;
   std::recursive_mutex in_use;
   std::atomic<bool> abandoned = false;  // its graph is gone
 };
@@ -77,22 +77,22 @@ size_t RoundUp(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-void Allocate(Block& block, size_t mailbox_bytes) {
-  const size_t size = RoundUp(mailbox_bytes);
+void Allocate(Block& block, ScratchSizes needed) {
+  const ScratchSizes sizes{Max(block.sizes.mailboxes, RoundUp(needed.mailboxes)),
+                           Max(block.sizes.pieces, RoundUp(needed.pieces))};
   SideStream side;
-  void* memory =
-      side.Allocate(sizeof(ScratchHeader) + size, [size](void* fresh, cudaStream_t stream) {
-        Check(cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + size, stream),
-              "fill scratch memory");
-        Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
-      });
+  void* memory = side.Allocate(sizes.WithHeader(), [sizes](void* fresh, cudaStream_t stream) {
+    Check(cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + sizes.mailboxes, stream),
+          "fill scratch memory");
+    Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
+  });
   if (block.memory) {
     Check(cudaFreeAsync(block.memory, static_cast<cudaStream_t>(block.owner.stream)),
           "free outgrown scratch memory");
-    Held().bytes -= sizeof(ScratchHeader) + block.mailbox_bytes;
+    Held().bytes -= block.sizes.WithHeader();
   }
   block.memory = static_cast<ScratchHeader*>(memory);
-  block.mailbox_bytes = size;
+  block.sizes = sizes;
 }
 
 // The block stays the graph's until the graph, its copies and their launches have all ended.
@@ -106,19 +106,19 @@ void LendToGraph(Block& block, cudaGraph_t graph) {
 }
 
 // A stream's block grows in place. A graph's cannot, since earlier nodes hold its address.
-Block& FindBlock(const Owner& owner, cudaGraph_t graph, size_t mailbox_bytes) {
+Block& FindBlock(const Owner& owner, cudaGraph_t graph, ScratchSizes needed) {
   std::lock_guard lock(Held().mutex);
   std::list<Block>& blocks = Held().blocks;
   auto block = std::ranges::find_if(blocks, [&](const Block& b) {
-    return b.owner == owner && (!graph || b.mailbox_bytes >= mailbox_bytes);
+    return b.owner == owner && (!graph || b.sizes.Covers(needed));
   });
   if (block == blocks.end()) {
     block = std::ranges::find_if(blocks, [&](const Block& b) {
-      return b.abandoned && b.owner.device == owner.device && b.mailbox_bytes >= mailbox_bytes;
+      return b.abandoned && b.owner.device == owner.device && b.sizes.Covers(needed);
     });
     if (block == blocks.end()) {
       std::list<Block> fresh(1);
-      Allocate(fresh.front(), mailbox_bytes);
+      Allocate(fresh.front(), needed);
       block = fresh.begin();
       blocks.splice(blocks.begin(), fresh);
     }
@@ -132,7 +132,7 @@ Block& FindBlock(const Owner& owner, cudaGraph_t graph, size_t mailbox_bytes) {
 
 }  // namespace
 
-Scratch::Scratch(Stream stream, size_t mailbox_bytes) {
+Scratch::Scratch(Stream stream, ScratchSizes needed) {
   Owner owner{stream.device, stream.handle, {}};
   if (Handle(stream) == cudaStreamPerThread) owner.thread = std::this_thread::get_id();
   cudaStreamCaptureStatus status;
@@ -143,13 +143,14 @@ Scratch::Scratch(Stream stream, size_t mailbox_bytes) {
     owner.capture = 0;
     graph = nullptr;
   }
-  Block& block = FindBlock(owner, graph, mailbox_bytes);
+  Block& block = FindBlock(owner, graph, needed);
   lock_ = std::unique_lock(block.in_use);
-  if (block.mailbox_bytes < mailbox_bytes) {
+  if (!block.sizes.Covers(needed)) {
     std::lock_guard lock(Held().mutex);
-    Allocate(block, mailbox_bytes);
+    Allocate(block, needed);
   }
   header_ = block.memory;
+  pieces_ = static_cast<char*>(mailboxes()) + block.sizes.mailboxes;
 }
 
 const double* DeviceTurns(const double* turns, int count, int device) {

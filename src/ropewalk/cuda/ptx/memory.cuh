@@ -86,7 +86,18 @@ __device__ __forceinline__ void StoreIf(bool wanted, void* address, uint16_t v) 
       "h"(v), "r"(int{wanted}));
 }
 
+// Between a thread's data and the count that announces it, on both sides.
+__device__ __forceinline__ void FenceAcrossBlocks() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 // For words that another block reads or writes during the kernel.
+__device__ __forceinline__ uint32_t LoadRelaxed(const uint32_t* address) {
+  uint32_t word;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
 __device__ __forceinline__ float4 LoadRelaxed(const float4* address) {
   float4 v;
   asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"

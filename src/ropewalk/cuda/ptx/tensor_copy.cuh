@@ -20,6 +20,10 @@ __device__ __forceinline__ void PrefetchBox(const CUtensorMap& map, int4 at) {
                : "memory");
 }
 
+__device__ __forceinline__ void PrefetchBytes(const void* address, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 // What lies outside the tensor arrives as zeros.
 __device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map, int4 at,
                                         Barrier& done, Reuse reuse) {

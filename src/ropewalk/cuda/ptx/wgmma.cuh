@@ -16,6 +16,14 @@ __device__ __forceinline__ uint64_t Describe(uint32_t address, uint32_t byte_off
   return kStrideAndSwizzle | ((address >> 4 | kPanelBytes >> 4 << 16) + (byte_offset >> 4));
 }
 
+// Describes a transposed matrix without swizzle, made of blocks of 8 x 8 that each lie in one
+// piece. They are kDeepBytes apart along the summed side, and kWideBytes along the other.
+template <uint32_t kDeepBytes, uint32_t kWideBytes>
+__device__ __forceinline__ uint64_t DescribePlain(uint32_t address, uint32_t byte_offset) {
+  return uint64_t{kWideBytes >> 4} << 32 |
+         ((address >> 4 | kDeepBytes >> 4 << 16) + (byte_offset >> 4));
+}
+
 __device__ __forceinline__ void BeginProducts() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -93,6 +101,21 @@ __device__ __forceinline__ void Wgmma(float* d, const uint32_t (&a)[4], uint64_t
   ROPEWALK_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ROPEWALK_INPUTS);
   ROPEWALK_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ROPEWALK_INPUTS);
 #undef ROPEWALK_INPUTS
+}
+
+// For 16 columns, of which `low` holds the first 8. With kTransposed, both tiles have a row for each
+// term of the sum.
+template <class T, bool kTransposed>
+__device__ __forceinline__ void NarrowWgmma(float (&low)[4], float (&high)[4], uint64_t a, uint64_t b,
+                                            bool add) {
+#define ROPEWALK_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define ROPEWALK_D_16 "+f"(low[0]), "+f"(low[1]), "+f"(low[2]), "+f"(low[3]), \
+                      "+f"(high[0]), "+f"(high[1]), "+f"(high[2]), "+f"(high[3])
+  constexpr int kWidth = 16;
+  ROPEWALK_WGMMA(16, "%10", "%8, %9, add, 1, 1, %11, %11", "l"(a), "l"(b), "r"(int{add}),
+                 "n"(int{kTransposed}));
+#undef ROPEWALK_D_16
+#undef ROPEWALK_NAMES_16
 }
 // clang-format on
 

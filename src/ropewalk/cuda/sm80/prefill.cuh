@@ -177,12 +177,12 @@ __global__ void __launch_bounds__(32 * Block::kWarps)
   extern __shared__ __align__(128) char prefill_shared[];
   auto& item = *reinterpret_cast<PrefillItem*>(prefill_shared + Block::kTileBytes);
   AwaitInputs(launch.job);
-  PrefillQueue<Block::kKeys> queue(launch.job, launch.queue);
+  PrefillQueue<Block::kKeys, false> queue(launch.job, launch.queue);
   for (bool first = true;; first = false) {
     if (threadIdx.x < 32) {
       const uint32_t ticket =
           first ? queue.FirstTicket() : __shfl_sync(kAllLanes, Lane() == 0 ? queue.Draw() : 0, 0);
-      const PrefillItem found = queue.Find(ticket);
+      const PrefillItem found = queue.FindAndForget(ticket);
       if (Lane() == 0) item = found;
     }
     __syncthreads();

@@ -6,8 +6,11 @@
 #include "ropewalk/cuda/common/launch.h"
 #include "ropewalk/cuda/common/scratch.h"
 #include "ropewalk/cuda/sm90/latent_math.cuh"
-#include "ropewalk/cuda/sm90/prefill_feeders.cuh"
+#include "ropewalk/cuda/sm90/latent_products.cuh"
+#include "ropewalk/cuda/sm90/piece_bounds.cuh"
 #include "ropewalk/cuda/sm90/prefill_math.cuh"
+#include "ropewalk/cuda/sm90/prefill_planner.cuh"
+#include "ropewalk/cuda/sm90/spread_fold.cuh"
 #include "ropewalk/cuda/split/feeder.cuh"
 #include "ropewalk/cuda/split/math.cuh"
 
@@ -18,13 +21,20 @@ __device__ __forceinline__ void Compute(const PrefillJob& launch, Layout& shared
                                         const split::Crew<Shape>& crew, int warp) {
   if constexpr (!kInCrew) {
     AwaitInputs(launch.job);
+  } else if constexpr (Layout::kLatent) {
+    if (split::Compute<Shape, false, LatentProducts>(crew)) ptx::FenceAsyncProxy();
   } else if (split::Compute<Shape, false>(crew)) {
     ptx::FenceAsyncProxy();
   }
+  // Decode leaves here, since fetching the code below from a saturated memory takes a microsecond.
+  if (launch.queue.team == 1 && shared.items.Read(0).key_tiles == 0 &&
+      shared.ending.spread_units == 0)
+    return;
   shared.tiles_free.Arrive();
   __syncwarp();
   if (launch.queue.team > 1 && Lane() == 0) shared.tiles_free.ArriveAt(RankIn(2) ^ 1);
   Math(launch, shared, warp).Run();
+  if constexpr (Layout::kCuts) FoldSpreadPieces<typename Shape::T, Layout>(launch, shared, warp);
   if (launch.queue.team > 1) ptx::SyncCluster();
 }
 
@@ -34,6 +44,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   extern __shared__ __align__(1024) char hopper_shared[];
   Layout& shared = *reinterpret_cast<Layout*>(hopper_shared);
   using T = Shape::T;
+  FetchParameters(launch);
   const int warp = Warp();
   const int team = launch.queue.team;
   if (warp >= 4) {
@@ -53,13 +64,21 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   if (warp < 4) {
     ptx::ShrinkRegisters<88>();
     if (warp == 0) {
-      FeedKeys(launch, shared);
-    } else if (warp == 1 || warp - 2 >= Layout::kCrews) {
+      PlanItems(launch, shared);
+    } else if (warp == 1) {
       AwaitInputs(launch.job);
-      if constexpr (!Layout::kLatent) FeedValues(launch, shared);
+      FeedKeys(launch, shared);
     } else {
-      split::FeedCrew(crew(warp - 2), launch.split_pages);
-      if (warp == 2) FeedQueries(launch, shared);
+      if (warp - 2 < Layout::kCrews) {
+        split::FeedCrew(crew(warp - 2), launch.split_pages);
+      } else {
+        AwaitInputs(launch.job);
+      }
+      if (warp == 2) {
+        FeedQueries(launch, shared);
+      } else if constexpr (!Layout::kLatent) {
+        FeedValues(launch, shared);
+      }
     }
     // A block stays while its partner may still arrive at its barriers.
     if (team > 1) ptx::SyncCluster();
@@ -75,10 +94,11 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   }
 }
 
-template <DType kType, int kDim>
-void Launch(const AttentionJob& job, Stream stream) {
-  using Layout = PrefillLayout<kDim>;
+template <DType kType, class Layout>
+void LaunchLayout(const AttentionJob& job, Stream stream) {
+  constexpr int kDim = Layout::kKeyDim;
   using Shape = split::Shape<Element<kType>, false, kDim == 192 ? 256 : kDim>;
+  static_assert(sizeof(Layout) <= 227 * 1024);
   const AttentionParams& p = job.params;
   const int group = job.group.value;
   const int tile_rows = group <= Layout::kRows ? Layout::kRows / group * group : Layout::kRows;
@@ -93,7 +113,8 @@ void Launch(const AttentionJob& job, Stream stream) {
   const int blocks = CardOf(stream.device).multiprocessors / team * team;
   const split::Bounds<Shape> bounds(job);
   const int crews = blocks * Layout::kCrews;
-  const Scratch scratch(stream, bounds.MailboxBytes(crews));
+  const PieceBounds<Layout> pieces(job, blocks, team);
+  const Scratch scratch(stream, {bounds.MailboxBytes(crews), pieces.Bytes()});
   const PrefillJob launch{
       BoxRows(p, p.q, p.qk_dim, tile_rows),
       tile_rows % 16 == 0
@@ -102,10 +123,22 @@ void Launch(const AttentionJob& job, Stream stream) {
       Layout::kLatent ? BoxPages(p, 8, Layout::KeyTile::kPanels) : BoxPages(p, 64, 1),
       bounds.Boxes(job),
       job,
-      QueuePlan::Of(job, scratch.header()->queue, tile_rows, team),
+      QueuePlan::Of(job, scratch.header()->queue, tile_rows, team, pieces.rule,
+                    pieces.spread_strips),
       bounds.PlanFor(job, scratch.mailboxes(), crews,
-                     Shape::StagesWithin(kTileBytes / Layout::kCrews))};
+                     Shape::StagesWithin(kTileBytes / Layout::kCrews)),
+      pieces.MemoryIn(scratch)};
   kernel.Launch(blocks, &launch, true, team);
+}
+
+// Prompts are up to 8% faster in a kernel that knows nothing of pieces.
+template <DType kType, int kDim>
+void Launch(const AttentionJob& job, Stream stream) {
+  if constexpr (kDim <= kMaxHeadDim) {
+    if (!MayCut<kDim>(job.params))
+      return LaunchLayout<kType, PrefillLayout<kDim, false>>(job, stream);
+  }
+  LaunchLayout<kType, PrefillLayout<kDim, true>>(job, stream);
 }
 
 }  // namespace ropewalk::cuda::sm90

@@ -2,7 +2,7 @@
 // so each holds half its features. The first also does the softmax, and hands over its weights.
 #pragma once
 
-#include "ropewalk/cuda/sm90/prefill_layout.cuh"
+#include "ropewalk/cuda/sm90/piece_results.cuh"
 #include "ropewalk/cuda/sm90/products.cuh"
 
 namespace ropewalk::cuda::sm90 {
@@ -11,11 +11,12 @@ template <class T, class Layout, bool kLeads>
 class LatentMath {
  public:
   __device__ __forceinline__ LatentMath(const PrefillJob& launch, Layout& shared, int warp)
-      : job_(launch.job),
+      : launch_(launch),
+        job_(launch.job),
         team_(launch.queue.team),
         shared_(shared),
         row_(warp % 4 * 16),
-        base_(DescriptorBase(&shared)) {}
+        base_(DescriptorBase(ptx::SharedAddress(&shared))) {}
 
   __device__ __forceinline__ void Run() {
 #pragma unroll 1
@@ -31,89 +32,117 @@ class LatentMath {
   static constexpr int kFeatures = Layout::kValueDim / kMathGroups;
   static constexpr int kFirstFeature = kLeads ? 0 : kFeatures;
   using Weights = uint32_t[kKeys / 16][4];
+  using Output = float[Layout::kThreadOutputs];
   using HalfTile = Tile<Layout::kRows, 2 * kFeatures>;
 
   __device__ __forceinline__ void Attend(const PrefillItem& item, RingPlace queries) {
-    const int first_key = item.first_key;
     const int tiles = __shfl_sync(kAllLanes, item.key_tiles, 0);
+    const int piece_tiles = __shfl_sync(kAllLanes, item.piece_tiles, 0);
     RowMask<kKeys> mask;
     mask.Begin(job_, item, row_);
-    RowSoftmax softmax;
-    Weights weights;
-    float out[kFeatures / 2];
-    Zero(out);
     shared_.queries.WaitUntilFull(queries);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      const RingPlace at = shared_.keys.At(use_++);
-      const uint32_t keys = base_ + Layout::KeyOffset(at);
-      float2 factors;
-      shared_.keys.WaitUntilFull(at);
-      if constexpr (kLeads) {
-        float scores[kKeys / 2];
-        StartScores<T>(scores, typename Layout::QueryTile{Varying(base_, use_)},
-                       typename Layout::KeyTile{keys});
-        ptx::WaitProducts<0>();
-        ptx::Pin(scores);
-        mask.Apply(job_, item, row_, first_key + tile * kKeys, scores);
-        factors = softmax.Take(scores, job_.scores.unit);
-        PackWeights<T>(weights, scores);
+    for (int tile = 0;;) {
+      const int end = min(tile + piece_tiles, tiles);
+      RowSoftmax softmax;
+      Output out;
+      Zero(out);
+#pragma unroll 1
+      for (; tile < end; ++tile)
+        AttendTile(item, item.first_key + tile * kKeys, mask, softmax, out);
+      HandOver(softmax);
+      const PieceEnds ends{end <= piece_tiles, end == tiles};
+      // The queries are no longer needed. Their tile stages the output, if there is any.
+      const bool spread = item.spread.pieces > 0;
+      if (spread) shared_.queries.Release(queries);
+      if (EndPiece<Layout>(launch_, item, ends, row_, kLeads ? 0 : 1, softmax, out)) {
+        const HalfTile staging =
+            HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
+        StageRows<T>(staging, out, FinishRows(job_, item, row_, softmax, kLeads));
+        CopyRowsOut(job_, item, row_, staging, kFirstFeature);
+        ptx::FenceAsyncProxy();
       }
-      HandOver(weights, factors);
-      Rescale(out, factors);
-      ptx::Pin(out);
-      StartOutput<T>(out, weights, typename Layout::KeyTile{keys}, true, kFirstFeature);
-      ptx::WaitProducts<0>();
-      ptx::Pin(out);
-      shared_.keys.ReleaseToTeam(at, team_);
+      __syncwarp();
+      if (!ends.last) continue;
+      if (!spread) shared_.queries.Release(queries);
+      return;
     }
-    float2 factors;
-    if (kLeads) factors = FinishRows(job_, item, row_, softmax);
-    HandOver(weights, factors);
-    // The queries are no longer needed.
-    const HalfTile staging =
-        HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
-    StageRows<T>(staging, out, factors);
-    CopyRowsOut(job_, item, row_, staging, kFirstFeature);
-    ptx::FenceAsyncProxy();
-    shared_.queries.Release(queries);
   }
 
-  __device__ __forceinline__ static void Sync() { ptx::SyncNamed(1, kMathGroups * kGroupThreads); }
-
-  // From each thread of the first warpgroup to its twin in the second.
-  __device__ __forceinline__ void HandOver(Weights& weights, float2& factors) {
-    const int thread = threadIdx.x % kGroupThreads;
-    const uint32_t words = shared_.Staging(0).address + thread * sizeof(uint4);
-    const auto word = [words](int step) -> uint4& {
-      return ptx::Shared<uint4>(words + step * kGroupThreads * sizeof(uint4));
-    };
-    Sync();  // the last ones have been read
+  __device__ __forceinline__ void AttendTile(const PrefillItem& item, int key,
+                                             const RowMask<kKeys>& mask, RowSoftmax& softmax,
+                                             Output& out) {
+    const RingPlace at = shared_.keys.At(use_++);
+    const typename Layout::KeyTile keys{base_ + Layout::KeyOffset(at)};
+    Weights weights;
+    float2 factors;
+    shared_.keys.WaitUntilFull(at);
     if constexpr (kLeads) {
-#pragma unroll
-      for (int step = 0; step < kKeys / 16; ++step)
-        word(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
-      shared_.factors[thread] = factors;
+      float scores[kKeys / 2];
+      StartScores<T>(scores, typename Layout::QueryTile{Varying(base_, use_)}, keys);
+      ptx::WaitProducts<0>();
+      ptx::Pin(scores);
+      mask.Apply(job_, item, row_, key, scores);
+      factors = softmax.Take(scores, job_.scores.unit);
+      PackWeights<T>(weights, scores);
     }
-    Sync();
-    if constexpr (!kLeads) {
+    HandOver(weights, factors);
+    Rescale(out, factors);
+    ptx::Pin(out);
+    StartOutput<T>(out, weights, keys, true, kFirstFeature);
+    ptx::WaitProducts<0>();
+    ptx::Pin(out);
+    shared_.keys.ReleaseToTeam(at, team_);
+  }
+
+  // From each thread of the first warpgroup to its twin in the second. `visit` calls its argument
+  // with each value and its place in shared memory.
+  template <class Visit>
+  __device__ __forceinline__ void HandOver(Visit visit) {
+    Ring<1>& ring = shared_.handed;
+    const RingPlace at = ring.At(handed_++);
+    if constexpr (kLeads) {
+      ring.WaitUntilEmpty(at);
+      visit([](const auto& value, auto& place) { place = value; });
+      ring.Fill(at);
+    } else {
+      ring.WaitUntilFull(at);
+      visit([](auto& value, const auto& place) { value = place; });
+      ring.Release(at);
+    }
+  }
+
+  __device__ __forceinline__ void HandOver(Weights& weights, float2& factors) {
+    HandOver([&](auto pass) {
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
-        const uint4 four = word(step);
-        weights[step][0] = four.x, weights[step][1] = four.y, weights[step][2] = four.z,
-        weights[step][3] = four.w;
+        uint32_t (&four)[4] = weights[step];
+        uint4 word = kLeads ? uint4{four[0], four[1], four[2], four[3]} : uint4{};
+        pass(word, Twinned<uint4>(step));
+        four[0] = word.x, four[1] = word.y, four[2] = word.z, four[3] = word.w;
       }
-      factors = shared_.factors[thread];
-    }
+      pass(factors, shared_.factors[threadIdx.x % kGroupThreads]);
+    });
   }
 
+  __device__ __forceinline__ void HandOver(RowSoftmax& softmax) {
+    HandOver([&](auto pass) { pass(softmax, Twinned<RowSoftmax>(0)); });
+  }
+
+  template <class Word>
+  __device__ __forceinline__ Word& Twinned(int index) const {
+    return ptx::Shared<Word>(shared_.Staging(0).address +
+                             (index * kGroupThreads + threadIdx.x % kGroupThreads) * sizeof(Word));
+  }
+
+  const PrefillJob& launch_;
   const AttentionJob& job_;
   const int team_;
   Layout& shared_;
   const int row_;  // the warp's first
-
   const uint32_t base_;
   uint32_t use_ = 0;  // tiles
+  uint32_t handed_ = 0;
 };
 
 }  // namespace ropewalk::cuda::sm90

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ropewalk/cuda/common/roles.cuh"
-#include "ropewalk/cuda/sm90/prefill_layout.cuh"
+#include "ropewalk/cuda/sm90/piece_results.cuh"
 
 namespace ropewalk::cuda::sm90 {
 
@@ -50,48 +50,19 @@ __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
   __syncwarp();
 }
 
-// Gives every lane of every block of the team the ticket that its first lane drew.
-__device__ __forceinline__ uint32_t ShareTicket(Feed<uint32_t>& tickets, uint32_t use,
-                                                uint32_t drawn, int team) {
-  const uint32_t slot = use % tickets.kSlots;
-  if (RankIn(team) == 0) {
-    if (team > 1 && Lane() == 0) tickets.ready[slot].Send(1, tickets.values + slot, drawn);
-    return __shfl_sync(kAllLanes, drawn, 0);
-  }
-  if (Lane() == 0) tickets.ready[slot].ArriveExpecting(sizeof(drawn));
-  return tickets.Read(use);
-}
-
-// Finds the work, and loads K. A ticket is drawn as late as its latency allows, so that it
-// goes to the block that really is free first.
 template <class Layout>
 __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& shared) {
   const AttentionParams& p = launch.job.params;
-  PrefillQueue<Layout::kKeys> queue(launch.job, launch.queue);
-  const bool draws = Lane() == 0 && RankIn(launch.queue.team) == 0;
-  uint32_t ticket = queue.FirstTicket();
-  bool guessing = shared.crews[0].inputs.LeavesTimeToGuess(launch.job);
 #pragma unroll 1
-  for (uint32_t count = 0, use = 0;;) {
-    const PrefillItem found = queue.Find(ticket);
-    if (guessing) {
-      // The previous kernel may still run, so this only warms the caches.
-      if (found.key_tiles > 0)
-        ForEachQueryBox<Layout::QueryTile::kPanels>(
-            launch, found, [&](int, int4 at) { ptx::PrefetchBox(launch.q.map, at); });
-      queue.Rewind();
-      AwaitInputs(launch.job);
-      guessing = false;
-      continue;
-    }
-    shared.items.Write(count, found);
-    if (found.key_tiles == 0) break;
+  for (uint32_t count = 0, use = 0;; ++count) {
     const PrefillItem& item = shared.items.Read(count);
+    if (item.key_tiles == 0) return;
     BoxLoader<typename Layout::KeyTile, 2, Layout::kLatent> loader(p, item,
                                                                    launch.pages.k.box_rows);
+    int fold_at = 2 * item.piece_tiles;
 #pragma unroll 1
-    for (int left = found.key_tiles; left > 0; --left, ++use) {
-      if (draws && left == 1) ticket = queue.Draw();
+    for (int tile = 1, tiles = item.key_tiles; tile <= tiles; ++tile, ++use) {
+      if (tile == tiles && Lane() == 0) shared.ending_item.Arrive();
       // MLA has room for too few tiles to hide the time that memory takes.
       if (Layout::kLatent) loader.Prefetch(launch.pages.k, launch.queue.team);
       if (use == 0) shared.tiles_free.Wait(0);
@@ -99,11 +70,13 @@ __device__ __forceinline__ void FeedKeys(const PrefillJob& launch, Layout& share
       shared.keys.WaitUntilEmpty(at);
       loader.LoadForTeam(shared.Keys(at), launch.pages.k, p.k, p.qk_dim, shared.keys.full[at.stage],
                          launch.queue.team);
-      if (left > 1) loader.NextTile();
+      if (tile < tiles) loader.NextTile();
+      if (Layout::kCuts && tile == min(fold_at, tiles) && tile > item.piece_tiles) {
+        PrefetchOwnStrips<Layout>(launch, item);
+        fold_at += item.piece_tiles;
+      }
     }
-    ticket = ShareTicket(shared.tickets, count++, ticket, launch.queue.team);
   }
-  if (draws) queue.Leave();
 }
 
 template <class Layout>

@@ -7,12 +7,25 @@
 
 namespace ropewalk::cuda::sm90 {
 
+struct PieceMemory {
+  float4* strips;      // those of spread pieces, and then each block's own
+  PrefillItem* units;  // the first piece of each spread unit
+  uint32_t* counters;
+};
+
+// What a block does once the queue has run out.
+struct Ending {
+  int spread_units;
+  bool may_wait;  // for all other blocks, since they have started
+};
+
 struct PrefillJob {
   BoxedTensor q, out;
   BoxedPages pages, split_pages;
   AttentionJob job;
   QueuePlan queue;
   split::Plan split;
+  PieceMemory pieces;
 };
 
 inline constexpr int kGroupThreads = 128;
@@ -21,13 +34,16 @@ inline constexpr int kMathWarps = 4 * kMathGroups;
 inline constexpr int kPrefillThreads = kGroupThreads * (1 + kMathGroups);
 inline constexpr int kTileBytes = 224 * 1024;
 
-template <int kDim>
+template <int kDim, bool kMayCut>
 struct PrefillLayout {
+  static constexpr bool kCuts = kMayCut;
   static constexpr bool kLatent = kDim > kMaxHeadDim;  // V is the start of K
   static constexpr int kKeyDim = kDim;
   static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
   static constexpr int kRows = kLatent ? 64 : 64 * kMathGroups;
   static constexpr int kKeys = kDim >= 256 ? 64 : 128;
+  static constexpr int kStrips = kRows / kStripRows;
+  static constexpr int kThreadOutputs = kRows * kValueDim / (kMathGroups * kGroupThreads);
   static constexpr int kCrews = kLatent ? 1 : kMathGroups;
   static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
   static constexpr int kKvStages = kDim == 64 ? 4 : 2;
@@ -49,15 +65,20 @@ struct PrefillLayout {
   Ring<kQueryStages> queries;
   Ring<kKvStages> keys, values;
   Feed<PrefillItem> items;
-  Feed<uint32_t> tickets;                       // from the team's first block
-  float2 factors[kLatent ? kGroupThreads : 1];  // between the warpgroups
+  ptx::Barrier ending_item;  // its last keys are about to be loaded
+  Ending ending;
+  Feed<uint32_t> tickets;  // from the team's first block
+  Ring<1> handed;          // from the first warpgroup of MLA to the second
+  float2 factors[kLatent ? kGroupThreads : 1];
 
   // For a whole warp.
   __device__ __forceinline__ void Init(int team) {
     if (Lane() == 0) tiles_free.Init(32 * kMathWarps + (team - 1) * kMathWarps);
+    if (Lane() == 0) ending_item.Init(1);
     queries.Init(32 * kMathWarps);
     keys.Init(kMathWarps * team);
     values.Init(kMathWarps * team);
+    if (kLatent) handed.Init(kGroupThreads, kGroupThreads);
     items.Init();
     tickets.Init();
   }

@@ -5,7 +5,7 @@
 // two warpgroups take turns to start theirs.
 #pragma once
 
-#include "ropewalk/cuda/sm90/prefill_layout.cuh"
+#include "ropewalk/cuda/sm90/piece_results.cuh"
 #include "ropewalk/cuda/sm90/products.cuh"
 
 namespace ropewalk::cuda::sm90 {
@@ -19,7 +19,7 @@ class PrefillMath {
         team_(launch.queue.team),
         shared_(shared),
         warp_(warp),
-        base_(DescriptorBase(&shared)) {}
+        base_(DescriptorBase(ptx::SharedAddress(&shared))) {}
 
   __device__ __forceinline__ void Run() {
     const PrefillItem* item = &shared_.items.Read(count_);
@@ -32,8 +32,8 @@ class PrefillMath {
     for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
     // All kinds of step share this code, which then fits the instruction cache.
 #pragma unroll 1
-    for (bool begins_item = true;;) {
-      if (begins_item) BeginItem(*item);
+    for (bool begins_piece = true;;) {
+      if (begins_piece) BeginPiece(*item, item != previous);
       TakeTurn();
       StartScores();
       if (use_ > 0) {
@@ -46,24 +46,25 @@ class PrefillMath {
       ptx::WaitProducts<1>();
       EndScores();
       mask_.Apply(job_, *item, 16 * warp_, key_, scores_);
-      if (begins_item || !TryToWeigh()) {
+      if (begins_piece || !TryToWeigh()) {
         const float2 factors = softmax_.Take(scores_, job_.scores.unit);
         ptx::Pin(scores_);
-        FinishOutput(begins_item && previous);
+        FinishOutput(begins_piece && previous);
         PackWeights<T>(weights_, scores_);
         ptx::Pin(weights_);
-        if (!begins_item) {
+        if (!begins_piece) {
           Rescale(out_, factors);
         } else if (previous) {
-          Write(*previous, finished);
+          Finish(*previous, previous != item, finished);
         }
       }
       ++use_;
-      has_output_ = !begins_item;
-      begins_item = (key_ += kKeys) == end_key_;
-      if (!begins_item) continue;
+      has_output_ = !begins_piece;
+      begins_piece = (key_ += kKeys) == end_key_;
+      if (!begins_piece) continue;
       previous = item;
       finished = softmax_;
+      if (!ends_item_) continue;
       item = &shared_.items.Read(++count_);
       if (item->key_tiles == 0) break;
     }
@@ -72,7 +73,7 @@ class PrefillMath {
     if (Group() == 0) PassTurn();
     ptx::WaitProducts<0>();
     ptx::Pin(out_);
-    Write(*previous, finished);
+    Finish(*previous, true, finished);
     ptx::WaitBoxesRead();
   }
 
@@ -89,9 +90,13 @@ class PrefillMath {
     ptx::ArriveNamed(2 - Group(), 2 * kGroupThreads);
   }
 
-  __device__ __forceinline__ void BeginItem(const PrefillItem& item) {
-    key_ = __shfl_sync(kAllLanes, item.first_key, 0);
-    end_key_ = key_ + __shfl_sync(kAllLanes, item.key_tiles, 0) * kKeys;
+  __device__ __forceinline__ void BeginPiece(const PrefillItem& item, bool begins_item) {
+    const int key = begins_item || !Layout::kCuts ? item.first_key : key_;
+    const int item_end = item.first_key + item.key_tiles * kKeys;
+    key_ = __shfl_sync(kAllLanes, key, 0);
+    end_key_ = __shfl_sync(
+        kAllLanes, Layout::kCuts ? min(key + item.piece_tiles * kKeys, item_end) : item_end, 0);
+    ends_item_ = !Layout::kCuts || __all_sync(kAllLanes, end_key_ == item_end);
     mask_.Begin(job_, item, 16 * warp_);
     softmax_ = {};
     shared_.queries.WaitUntilFull(QueryPlace());
@@ -116,7 +121,7 @@ class PrefillMath {
   __device__ __forceinline__ void EndScores() {
     ptx::Pin(scores_);
     shared_.keys.ReleaseToTeam(KvPlace(use_), team_);
-    if (key_ + kKeys == end_key_) shared_.queries.Release(QueryPlace());
+    if (key_ + kKeys == end_key_ && ends_item_) shared_.queries.Release(QueryPlace());
   }
 
   // The short way, with no search for the top score. It leaves the scores as they are, in case it
@@ -150,6 +155,15 @@ class PrefillMath {
     ptx::Pin(out_);
     ptx::Pin(weights_);
     if (release) shared_.values.ReleaseToTeam(KvPlace(use_ - 1), team_);
+  }
+
+  __device__ __forceinline__ void Finish(const PrefillItem& item, bool last_piece,
+                                         RowSoftmax softmax) {
+    const PieceEnds ends{!has_total_, last_piece};
+    has_total_ = !last_piece;
+    if (EndPiece<Layout>(launch_, item, ends, 16 * warp_, 0, softmax, out_)) Write(item, softmax);
+    // Without it ptxas doubts that the lanes agree, and spills the counters of the main loop.
+    __syncwarp();
   }
 
   __device__ __forceinline__ void Write(const PrefillItem& item, const RowSoftmax& softmax) {
@@ -187,13 +201,15 @@ class PrefillMath {
   const uint32_t base_;
   uint32_t count_ = 0;  // items
   uint32_t use_ = 0;    // tiles
-  int key_, end_key_;
-  bool has_output_ = false;  // for the item that `weights_` belong to
+  int key_, end_key_;   // of the piece
+  bool ends_item_;
+  bool has_output_ = false;  // for the piece that `weights_` belong to
+  bool has_total_ = false;   // of earlier pieces, in the block's strips
   RowMask<kKeys> mask_;
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];
-  float out_[Layout::kValueDim / 2];
+  float out_[Layout::kThreadOutputs];
 };
 
 }  // namespace ropewalk::cuda::sm90

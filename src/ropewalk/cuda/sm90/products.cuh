@@ -45,9 +45,9 @@ __device__ __forceinline__ void StartOutput(float (&out)[kCount],
   ptx::CommitProducts();
 }
 
-// The address of shared memory as descriptors take it, in a form that stays in a uniform register.
-__device__ __forceinline__ uint32_t DescriptorBase(const void* shared) {
-  return __shfl_sync(kAllLanes, ptx::SharedAddress(shared) & 0x3ffff, 0);
+// A shared-memory address as descriptors take it, in a form that stays in a uniform register.
+__device__ __forceinline__ uint32_t DescriptorBase(uint32_t address) {
+  return __shfl_sync(kAllLanes, address & 0x3ffff, 0);
 }
 
 // `base`, for any step below 2^31. The compiler would otherwise work out every descriptor of a tile

@@ -29,7 +29,9 @@ struct Shape {
   static constexpr int kMaxBlocks = kDim <= 128 ? 4 : 2;
   static constexpr int kTileRows = kBlockRows * kMaxBlocks;
   static constexpr int kFragments = Min(kDim, kMaxLatentValueDim) / (16 * kWarps);
-  using KvTile = Tile<kKeys, kDim * kElementBytes, kBandKeys>;
+  // The keys that one copy brings. For `wgmma`, groups of 8 must lie evenly apart.
+  static constexpr int kBand = kLatent ? 8 : kBandKeys;
+  using KvTile = Tile<kKeys, kDim * kElementBytes, kBand>;
   using QueryTile = Tile<kTileRows, kDim * 2>;
   using Result = Partial<kFragments>;
 
@@ -101,18 +103,19 @@ struct Crew {
 template <class Shape>
 struct Bounds {
   int64_t pieces;  // of all units
+  bool has_long_pieces;
   int mailboxes_per_crew;
 
   explicit Bounds(const AttentionJob& job) {
     const AttentionParams& p = job.params;
-    const int64_t keys = Min<int64_t>(
-        int64_t{p.table.page_size} * (p.table.paged ? p.table.page_ids.size : 1), kMaxCount);
+    const int64_t keys = Min(MostKeys(p.table), job.max_split_keys);
     const bool overhangs = p.mask.window > 0 || p.table.window_start || p.own_k;
     const int64_t tiles = Max<int64_t>(1, CeilDiv<int64_t>(keys, Shape::kKeys) + overhangs);
     const int rows = Min(p.q_indptr ? p.num_tokens : 1, job.max_split_tokens) * job.group.value;
     const int64_t unit_pieces = Min<int64_t>(tiles + p.num_entries - 1,
                                              int64_t{p.num_entries} << MaxPiecesLog2(p, 1, tiles));
     pieces = unit_pieces * p.num_kv_heads * CeilDiv(rows, Shape::kTileRows);
+    has_long_pieces = tiles >= 8 * unit_pieces;
     const int blocks = CeilDiv(Min(rows, Shape::kTileRows), kBlockRows);
     const int64_t unit_mailboxes = Min<int64_t>(tiles, 1 << MaxPiecesLog2(p, 1, tiles)) - 1;
     mailboxes_per_crew = static_cast<int>(Min<int64_t>(unit_mailboxes * blocks, kMaxMailboxes));
@@ -123,7 +126,7 @@ struct Bounds {
   }
 
   static BoxedPages Boxes(const AttentionJob& job) {
-    return BoxPages(job.params, kBandKeys, Shape::KvTile::kPanels);
+    return BoxPages(job.params, Shape::kBand, Shape::KvTile::kPanels);
   }
 
   Plan PlanFor(const AttentionJob& job, void* mailboxes, int crews, int stages) const {

@@ -25,7 +25,7 @@ __device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPag
   constexpr int kHalves = Shape::kLatent ? 1 : 2;  // K and V
   const AttentionParams& p = crew.job.params;
   Signals& signals = crew.signals;
-  Schedule<Shape::kKeys, Shape::kTileRows> schedule(crew.job);
+  Schedule<Shape::kKeys, Shape::kTileRows, Shape::kLatent> schedule(crew.job);
   RingPlace place;
   bool guessing = signals.inputs.LeavesTimeToGuess(crew.job);
 #pragma unroll 1

@@ -56,14 +56,15 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
     return Shape::StagesWithin(card.shared_bytes_per_block / crews - sizeof(Signals) - 1024);
   };
   const int most_crews = stages_of(kMaxCrews<Shape>) >= 2 ? kMaxCrews<Shape> : 1;
-  const int stages = stages_of(most_crews);
-  // A block of one crew leaves room for the next launch to move in early.
   const int crews = bounds.pieces > card.multiprocessors ? most_crews : 1;
+  // A lone crew leaves room for the next launch to move in early, unless its pieces are so long
+  // that a deeper ring gains more.
+  const int stages = stages_of(bounds.has_long_pieces ? crews : most_crews);
   const int64_t most_blocks = bounds.pieces + job.params.num_entries - 1;
   const auto blocks = static_cast<int>(Min<int64_t>(card.multiprocessors, most_blocks));
   const Kernel kernel(SplitKernel<Shape>, stream, crews * kCrewThreads,
                       crews * (Shape::Bytes(stages) + sizeof(Signals)));
-  const Scratch scratch(stream, bounds.MailboxBytes(blocks * crews));
+  const Scratch scratch(stream, {bounds.MailboxBytes(blocks * crews)});
   const SplitJob launch{
       UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Boxes(job) : BoxedPages{},
       job, bounds.PlanFor(job, scratch.mailboxes(), blocks * crews, stages)};

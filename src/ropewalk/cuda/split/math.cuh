@@ -9,7 +9,7 @@ namespace ropewalk::cuda::split {
 
 // One segment of up to kBlocks blocks of rows. Rows do not affect each other, so kBlocks changes
 // no bits.
-template <class Shape, int kBlocks, bool kMayRotate>
+template <class Shape, int kBlocks, bool kMayRotate, template <class, int> class Products>
 class SegmentMath {
   using T = Shape::T;
   using Result = Shape::Result;
@@ -182,11 +182,20 @@ class SegmentMath {
         Share(exchange.sums + RowIn(block), rows[0].sum, rows[1].sum,
               [](float a, float b) { return a + b; });
     }
-    Sync();
-    if constexpr (!Shape::kLatent) ring.WaitUntilFull(at);
-    if (!clear_tile)
+    const auto clear_values = [&] {
+      if (clear_tile) return;
       products_.ClearValuesOutside(crew_.Stage(at),
                                    {segment_.loaded.begin - key, segment_.loaded.end - key});
+    };
+    if constexpr (Shape::kLatent) {
+      clear_values();
+      ptx::FenceAsyncProxy();  // `wgmma` may read the weights
+      Sync();
+    } else {
+      Sync();
+      ring.WaitUntilFull(at);
+      clear_values();
+    }
     products_.Accumulate(piece, crew_.Stage(at), exchange, blocks);
     // Without the fence the arrival can overtake the loads, and the next copy with it.
     ptx::FenceAsyncProxy();
@@ -262,7 +271,7 @@ class SegmentMath {
 };
 
 // Returns whether the crew had any work.
-template <class Shape, bool kMayRotate>
+template <class Shape, bool kMayRotate, template <class, int> class Products = Products>
 __device__ __forceinline__ bool Compute(const Crew<Shape>& crew) {
   AwaitInputs(crew.job);
   if (CrewWarp() == 0) crew.signals.inputs.Raise();
@@ -271,10 +280,13 @@ __device__ __forceinline__ bool Compute(const Crew<Shape>& crew) {
   for (uint32_t count = 0;; ++count) {
     const Segment& segment = crew.signals.segments.Read(count);
     if (segment.key_tiles == 0) return count > 0;
-    if (!Shape::kLatent && segment.rows <= kBlockRows) {
-      SegmentMath<Shape, 1, kMayRotate>(crew, segment, crew.Queries(count)).Run(place);
+    constexpr int kFewBlocks = Shape::kLatent ? Shape::kMaxBlocks : 1;
+    if (kFewBlocks == Shape::kMaxBlocks || segment.rows <= kBlockRows) {
+      SegmentMath<Shape, kFewBlocks, kMayRotate, Products>(crew, segment, crew.Queries(count))
+          .Run(place);
     } else {
-      SegmentMath<Shape, Shape::kMaxBlocks, kMayRotate>(crew, segment, crew.Queries(count))
+      SegmentMath<Shape, Shape::kMaxBlocks, kMayRotate, Products>(crew, segment,
+                                                                  crew.Queries(count))
           .Run(place);
     }
   }

@@ -94,6 +94,9 @@ class Products {
     return 16 * fragment + which * (Shape::kFp8 ? 1 : 8);
   }
 
+ protected:
+  const uint32_t lane_, warp_;
+
  private:
   // 16 keys by 32 features. From FP8 a lane gets 4 neighbouring features, in the order 0, 2, 1, 3.
   __device__ __forceinline__ void LoadKeys(uint32_t (&a)[2][4], Shape::KvTile keys, int key,
@@ -149,8 +152,6 @@ class Products {
       }
     }
   }
-
-  const uint32_t lane_, warp_;
 };
 
 }  // namespace ropewalk::cuda::split

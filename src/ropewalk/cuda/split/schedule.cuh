@@ -12,7 +12,7 @@ namespace ropewalk::cuda::split {
 
 inline constexpr int kWarps = 4;  // of a crew that compute; one more feeds them
 inline constexpr int kThreads = 32 * kWarps;
-inline constexpr int kBandKeys = 16;  // that one copy brings
+inline constexpr int kBandKeys = 16;  // the most that one copy brings
 inline constexpr int kBlockRows = 8;
 // Bounds a unit's pieces times its blocks of rows, and so the scratch that a crew needs.
 inline constexpr int kMaxMailboxes = 32;
@@ -46,7 +46,7 @@ struct Segment : KeyStream {
 // A few crews with one piece more than the rest would keep the card waiting, while a few with less
 // work only leave their bandwidth to the others. So the stretch is a multiple of the longest piece,
 // and long pieces begin at multiples of their length.
-template <int kKeys, int kTileRows>
+template <int kKeys, int kTileRows, bool kLimitsKeys>
 class Schedule {
  public:
   __device__ __forceinline__ explicit Schedule(const AttentionJob& job)
@@ -190,10 +190,15 @@ class Schedule {
     return CeilDiv<uint32_t>(PackedRows(job_, at_.entry), kTileRows);
   }
 
+  __device__ __forceinline__ bool IsOurs(const Entry& entry) const {
+    return entry.queries.size > 0 &&
+           TakesSplitKernel(job_, entry.queries.size, kLimitsKeys ? entry.keys.size : 0);
+  }
+
   __device__ __forceinline__ int64_t Enter(int index) {
     const Entry entry = at_.entry = EntryOf(p_, index);
     at_.keys = {0, entry.keys.size};
-    const bool ours = entry.queries.size > 0 && TakesSplitKernel(job_, entry.queries.size);
+    const bool ours = IsOurs(entry);
     if (p_.mask.window > 0 && ours) at_.keys = RowsRange(p_, entry, 0, entry.queries.size - 1);
     at_.tiles = max(
         1, CeilDiv<uint32_t>(at_.keys.end - AlignKeyDown<kBandKeys>(entry, at_.keys.begin), kKeys));
@@ -221,9 +226,9 @@ class Schedule {
     if ((start_ += at_.length) >= end_) return false;
 #pragma unroll 1
     for (int first = at_.entry.index + 1; first < p_.num_entries; first += 32) {
-      const int tokens = first + Lane() < p_.num_entries ? QueriesOf(p_, first + Lane()).size : 0;
+      const int index = first + Lane();
       if (const unsigned ours =
-              __ballot_sync(kAllLanes, tokens > 0 && TakesSplitKernel(job_, tokens))) {
+              __ballot_sync(kAllLanes, index < p_.num_entries && IsOurs(EntryOf(p_, index)))) {
         Enter(first + __ffs(ours) - 1);
         unit_start_ = FirstUnitStart();
         return true;
