@@ -42,6 +42,8 @@ __device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
 // guess.
 class InputSignal {
  public:
+  static constexpr int kPatience = 500;  // clocks
+
   __device__ __forceinline__ void Init() {
     if (threadIdx.x % 32 == 0) ready_.Init(1);
   }
@@ -50,8 +52,9 @@ class InputSignal {
     if (threadIdx.x % 32 == 0) ready_.Arrive();
   }
   // Either returns true, or has awaited the inputs.
-  __device__ __forceinline__ bool LeavesTimeToGuess(const AttentionJob& job) {
-    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, 1500))) return true;
+  __device__ __forceinline__ bool LeavesTimeToGuess(const AttentionJob& job,
+                                                    int patience = kPatience) {
+    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, patience))) return true;
     AwaitInputs(job);
     return false;
   }

@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
       FeedKeys(launch, shared);
     } else {
       if (warp - 2 < Layout::kCrews) {
-        split::FeedCrew(crew(warp - 2), launch.split_pages);
+        // The warp that signals must first get its registers.
+        split::FeedCrew(crew(warp - 2), launch.split_pages, 3 * InputSignal::kPatience);
       } else {
         AwaitInputs(launch.job);
       }

@@ -115,7 +115,8 @@ struct Bounds {
     const int64_t unit_pieces = Min<int64_t>(tiles + p.num_entries - 1,
                                              int64_t{p.num_entries} << MaxPiecesLog2(p, 1, tiles));
     pieces = unit_pieces * p.num_kv_heads * CeilDiv(rows, Shape::kTileRows);
-    has_long_pieces = tiles >= 8 * unit_pieces;
+    const int64_t seen = p.mask.window > 0 ? Min<int64_t>(keys, p.mask.window) : keys;
+    has_long_pieces = seen >= 8 * Shape::kKeys * unit_pieces;
     const int blocks = CeilDiv(Min(rows, Shape::kTileRows), kBlockRows);
     const int64_t unit_mailboxes = Min<int64_t>(tiles, 1 << MaxPiecesLog2(p, 1, tiles)) - 1;
     mailboxes_per_crew = static_cast<int>(Min<int64_t>(unit_mailboxes * blocks, kMaxMailboxes));

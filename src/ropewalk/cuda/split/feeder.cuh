@@ -21,13 +21,14 @@ __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segme
 // It first plans while the previous kernel may still run. That plan is a guess, but good enough to
 // start the first tile on its way to L2. It is then checked, or else made again.
 template <class Shape>
-__device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPages& pages) {
+__device__ __forceinline__ void FeedCrew(const Crew<Shape>& crew, const BoxedPages& pages,
+                                         int patience = InputSignal::kPatience) {
   constexpr int kHalves = Shape::kLatent ? 1 : 2;  // K and V
   const AttentionParams& p = crew.job.params;
   Signals& signals = crew.signals;
   Schedule<Shape::kKeys, Shape::kTileRows, Shape::kLatent> schedule(crew.job);
   RingPlace place;
-  bool guessing = signals.inputs.LeavesTimeToGuess(crew.job);
+  bool guessing = signals.inputs.LeavesTimeToGuess(crew.job, patience);
 #pragma unroll 1
   for (uint32_t count = 0;;) {
     if (count == 0) schedule.Begin(crew.place, crew.plan.crews);
