@@ -14,10 +14,6 @@ struct Entry {
   KeyList keys;
 };
 
-ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int entry) {
-  return p.q_indptr ? SpanOf(p.q_indptr, entry, p.num_tokens) : Span{entry, 1};
-}
-
 ROPEWALK_INLINE Entry EntryOf(const AttentionParams& p, int entry) {
   // As in KeysOf, the loads come first.
   const int32_t begin = p.q_indptr ? p.q_indptr.Low(entry) : entry;
