@@ -26,7 +26,7 @@ AttentionParams QueriesOf(const Call<kSignature>& call, const void* q, Indices q
                           float* lse, double sm_scale) {
   AttentionParams p;
   p.dtype = p.kv_dtype = call["q"].dtype;
-  p.num_entries = call.Size("B");
+  p.num_sequences = call.Size("B");
   p.num_tokens = call["q"].Size(0);
   p.num_qo_heads = call.Size("Hq");
   p.qk_dim = call.Size("D");

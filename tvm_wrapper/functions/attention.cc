@@ -51,7 +51,7 @@ AttentionParams QueriesAndOutputs(const Call<kSignature>& call, const void* q, I
   }
   const int64_t window = Min<int64_t>(options.window.value_or(0), kMaxCount);
   return {.dtype = call["q"].dtype,
-          .num_entries = call.Size("B"),
+          .num_sequences = call.Size("B"),
           .num_tokens = call.Size("T"),
           .num_qo_heads = call.Size("Hq"),
           .qk_dim = call.Size("D"),

@@ -14,8 +14,8 @@ namespace ropewalk {
 // a window over a tree.
 struct Positions {
   Indices queries;     // [tokens]
-  Indices first_keys;  // [entries]; later keys follow one by one
-  // Without `first_keys`: the keys end with the entry's queries, or else just before them.
+  Indices first_keys;  // [sequences]; later keys follow one by one
+  // Without `first_keys`: the keys end with the sequence's queries, or else just before them.
   bool keys_include_queries = true;
 };
 
@@ -24,20 +24,20 @@ struct Mask {
   int32_t window = 0;  // hides keys this far back or further; 0 for none
   // A row finds its own place among the keys from Positions. Otherwise the rows are the last keys.
   bool by_position = false;
-  // Optional. An entry's nodes are its last keys, and its rows are the last nodes. Node x sees
+  // Optional. A sequence's nodes are its last keys, and its rows are the last nodes. Node x sees
   // node y when enter[y] <= enter[x] < leave[y].
-  Indices tree_indptr;  // [entries + 1]
+  Indices tree_indptr;  // [sequences + 1]
   Indices tree_enter;   // [nodes]
   Indices tree_leave;
 };
 
 // Scores are `sm_scale * k_scale * q.k`, capped if asked. LSE is base 2 and counts the sink.
-// A row with neither key nor sink gets 0 and an LSE of -inf. Rows outside every entry are left
+// A row with neither key nor sink gets 0 and an LSE of -inf. Rows outside every sequence are left
 // as they were.
 struct AttentionParams {
   DType dtype = DType::kFloat32;     // q and out
   DType kv_dtype = DType::kFloat32;  // the same, or FP8 under 16-bit queries
-  int32_t num_entries = 0;
+  int32_t num_sequences = 0;
   int32_t num_tokens = 0;
   int32_t num_qo_heads = 0;
   int32_t num_kv_heads = 0;
@@ -45,12 +45,12 @@ struct AttentionParams {
   int32_t v_dim = 0;
 
   Rows<const void> q;
-  Indices q_indptr;  // absent: entry i is token i
+  Indices q_indptr;  // absent: sequence i is token i
   Pages<const void> k;
   Pages<const void> v;  // equals `k` for MLA
   PageTable table;
   // Optional, where ops::TakesOwnKeys allows: each token's key and value, which no page holds yet.
-  // They follow the entry's other keys, and have the query's position.
+  // They follow the sequence's other keys, and have the query's position.
   Rows<const void> own_k, own_v;
   Rows<void> out;
   Rows<float> lse;  // optional

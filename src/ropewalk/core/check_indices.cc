@@ -42,9 +42,9 @@ void CheckScalar(const char* name, int64_t value, int64_t high, const char* mean
                               Range(0, high, meaning));
 }
 
-void CheckIndptr(const Array& indptr, int entries, int64_t total, const char* meaning) {
-  if (entries <= 0) return;
-  for (int i = 0; i <= entries; ++i) {
+void CheckIndptr(const Array& indptr, int sequences, int64_t total, const char* meaning) {
+  if (sequences <= 0) return;
+  for (int i = 0; i <= sequences; ++i) {
     if (i > 0 && indptr.values[i] < indptr.values[i - 1]) {
       indptr.Refuse(i, "at least " + indptr.Element(i - 1) + " = " +
                            to_string(indptr.values[i - 1]) + " (an indptr must not fall)");
@@ -53,59 +53,60 @@ void CheckIndptr(const Array& indptr, int entries, int64_t total, const char* me
   }
 }
 
-void CheckLength(const Array& indptr, int entry, int64_t length) {
+void CheckLength(const Array& indptr, int sequence, int64_t length) {
   if (length <= kMaxSequenceLength) return;
-  indptr.Refuse(entry + 1, "a sequence within the limit of " + to_string(kMaxSequenceLength) +
-                               " tokens, not one of " + to_string(length));
+  indptr.Refuse(sequence + 1, "a sequence within the limit of " + to_string(kMaxSequenceLength) +
+                                  " tokens, not one of " + to_string(length));
 }
 
-void CheckRaggedKeys(const PageTable& table, int entries) {
+void CheckRaggedKeys(const PageTable& table, int sequences) {
   const Array indptr{"kv_indptr", table.indptr};
-  CheckIndptr(indptr, entries, table.page_size, "the number of keys");
-  for (int entry = 0; entry < entries; ++entry) {
-    CheckLength(indptr, entry, table.indptr[entry + 1] - table.indptr[entry]);
+  CheckIndptr(indptr, sequences, table.page_size, "the number of keys");
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    CheckLength(indptr, sequence, table.indptr[sequence + 1] - table.indptr[sequence]);
   }
 }
 
-void CheckPagedKeys(const PageTable& table, int entries) {
+void CheckPagedKeys(const PageTable& table, int sequences) {
   const Array indptr{"page_indptr", table.indptr};
-  CheckIndptr(indptr, entries, table.page_ids.size, "the length of page_indices");
-  for (int entry = 0; entry < entries; ++entry) {
-    const Span pages = SpanOf(table.indptr, entry, table.page_ids.size);
-    CheckElement({"last_page_len", table.last_page_len}, entry, pages.size > 0 ? 1 : 0,
-                 table.page_size, "a full page counts the page size; an empty entry lists no page");
+  CheckIndptr(indptr, sequences, table.page_ids.size, "the length of page_indices");
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    const Span pages = SpanOf(table.indptr, sequence, table.page_ids.size);
+    CheckElement({"last_page_len", table.last_page_len}, sequence, pages.size > 0 ? 1 : 0,
+                 table.page_size,
+                 "a full page counts the page size; an empty sequence lists no page");
     if (pages.size == 0) continue;
-    const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[entry];
-    CheckLength(indptr, entry, slots);
+    const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[sequence];
+    CheckLength(indptr, sequence, slots);
     for (int i = pages.begin; i < pages.begin + pages.size; ++i) {
       CheckElement({"page_indices", table.page_ids}, i, 0, table.num_pages - 1,
                    "the pages of the cache");
     }
     if (!table.window_start) continue;
-    CheckElement({"window_start", table.window_start}, entry, 0, slots,
+    CheckElement({"window_start", table.window_start}, sequence, 0, slots,
                  "the slots of the sequence's pages");
-    CheckElement({"sink_tokens", table.sink_tokens}, entry, 0, table.window_start[entry],
+    CheckElement({"sink_tokens", table.sink_tokens}, sequence, 0, table.window_start[sequence],
                  "the slots before the window");
   }
 }
 
-void CheckKeys(const PageTable& table, int entries) {
-  table.paged ? CheckPagedKeys(table, entries) : CheckRaggedKeys(table, entries);
+void CheckKeys(const PageTable& table, int sequences) {
+  table.paged ? CheckPagedKeys(table, sequences) : CheckRaggedKeys(table, sequences);
 }
 
 void CheckTrees(const AttentionParams& p) {
   const Mask& mask = p.mask;
   const Array indptr{"tree_indptr", mask.tree_indptr};
-  CheckIndptr(indptr, p.num_entries, mask.tree_enter.size, "the number of tree nodes");
-  for (int index = 0; index < p.num_entries; ++index) {
-    const Entry entry = EntryOf(p, index);
+  CheckIndptr(indptr, p.num_sequences, mask.tree_enter.size, "the number of tree nodes");
+  for (int index = 0; index < p.num_sequences; ++index) {
+    const Sequence sequence = SequenceOf(p, index);
     const Span nodes = SpanOf(mask.tree_indptr, index, mask.tree_enter.size);
-    if (nodes.size == 0 || entry.queries.size == 0) continue;
-    if (TreeOf(p, entry).size == 0) {
-      indptr.Refuse(index + 1, "a tree with a node for each of its " +
-                                   to_string(entry.queries.size) +
-                                   " queries and no more than its " + to_string(entry.keys.size) +
-                                   " keys, not one of " + to_string(nodes.size) + " nodes");
+    if (nodes.size == 0 || sequence.queries.size == 0) continue;
+    if (TreeOf(p, sequence).size == 0) {
+      indptr.Refuse(index + 1,
+                    "a tree with a node for each of its " + to_string(sequence.queries.size) +
+                        " queries and no more than its " + to_string(sequence.keys.size) +
+                        " keys, not one of " + to_string(nodes.size) + " nodes");
     }
     for (int i = nodes.begin; i < nodes.begin + nodes.size; ++i) {
       if (mask.tree_leave[i] > mask.tree_enter[i]) continue;
@@ -157,9 +158,9 @@ void CheckSlot(const Array& slots, int64_t i, const SlotPool& pool) {
 
 void CheckIndices(const AttentionParams& p) {
   if (p.q_indptr) {
-    CheckIndptr({"q_indptr", p.q_indptr}, p.num_entries, p.num_tokens, "the number of queries");
+    CheckIndptr({"q_indptr", p.q_indptr}, p.num_sequences, p.num_tokens, "the number of queries");
   }
-  CheckKeys(p.table, p.num_entries);
+  CheckKeys(p.table, p.num_sequences);
   if (p.mask.tree_indptr) CheckTrees(p);
 }
 

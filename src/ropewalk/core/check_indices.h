@@ -11,7 +11,7 @@
 namespace ropewalk {
 
 // Each reads the index arrays, which must be in host memory, and no other tensor. Bad contents
-// throw std::invalid_argument. Elements that no entry refers to may hold anything.
+// throw std::invalid_argument. Elements that no sequence refers to may hold anything.
 void CheckIndices(const AttentionParams& p);
 void CheckIndices(const RopeParams& p);
 void CheckIndices(const CopyPageParams& p);

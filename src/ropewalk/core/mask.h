@@ -1,4 +1,4 @@
-// The mask: which keys each query row of a batch entry sees.
+// The mask: which keys each query row of a sequence sees.
 #pragma once
 
 #include <cstdint>
@@ -7,25 +7,25 @@
 
 namespace ropewalk {
 
-// One batch entry. `row` below counts its query tokens from 0.
-struct Entry {
+// One sequence. `row` below counts its query tokens from 0.
+struct Sequence {
   int32_t index = 0;
   Span queries;
   KeyList keys;
 };
 
-ROPEWALK_INLINE Entry EntryOf(const AttentionParams& p, int entry) {
+ROPEWALK_INLINE Sequence SequenceOf(const AttentionParams& p, int sequence) {
   // As in KeysOf, the loads come first.
-  const int32_t begin = p.q_indptr ? p.q_indptr.Low(entry) : entry;
-  const int32_t end = p.q_indptr ? p.q_indptr.Low(entry + 1) : entry + 1;
-  KeyList keys = KeysOf(p.table, entry);
+  const int32_t begin = p.q_indptr ? p.q_indptr.Low(sequence) : sequence;
+  const int32_t end = p.q_indptr ? p.q_indptr.Low(sequence + 1) : sequence + 1;
+  KeyList keys = KeysOf(p.table, sequence);
   keys.size += static_cast<bool>(p.own_k);
-  return {entry, SpanBetween(begin, end, p.num_tokens), keys};
+  return {sequence, SpanBetween(begin, end, p.num_tokens), keys};
 }
 
 // The keys that the page table locates: all but the token's own.
-ROPEWALK_INLINE int32_t ListedKeys(const AttentionParams& p, const Entry& entry) {
-  return entry.keys.size - static_cast<bool>(p.own_k);
+ROPEWALK_INLINE int32_t ListedKeys(const AttentionParams& p, const Sequence& sequence) {
+  return sequence.keys.size - static_cast<bool>(p.own_k);
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.
@@ -33,15 +33,15 @@ ROPEWALK_INLINE int64_t ClampPosition(int64_t position) {
   return Clamp<int64_t>(position, -(int64_t{1} << 60), int64_t{1} << 60);
 }
 
-ROPEWALK_INLINE int64_t QueryPosition(const AttentionParams& p, const Entry& entry, int row) {
-  return ClampPosition(p.positions.queries[entry.queries.begin + row]);
+ROPEWALK_INLINE int64_t QueryPosition(const AttentionParams& p, const Sequence& sequence, int row) {
+  return ClampPosition(p.positions.queries[sequence.queries.begin + row]);
 }
 
-// Needs an entry with at least one row.
-ROPEWALK_INLINE int64_t FirstKeyPosition(const AttentionParams& p, const Entry& entry) {
-  if (p.positions.first_keys) return ClampPosition(p.positions.first_keys[entry.index]);
-  const int32_t own_keys = p.positions.keys_include_queries ? entry.queries.size : 0;
-  return QueryPosition(p, entry, 0) + own_keys - entry.keys.size;
+// Needs a sequence with at least one row.
+ROPEWALK_INLINE int64_t FirstKeyPosition(const AttentionParams& p, const Sequence& sequence) {
+  if (p.positions.first_keys) return ClampPosition(p.positions.first_keys[sequence.index]);
+  const int32_t own_keys = p.positions.keys_include_queries ? sequence.queries.size : 0;
+  return QueryPosition(p, sequence, 0) + own_keys - sequence.keys.size;
 }
 
 struct KeyRange {
@@ -52,11 +52,11 @@ struct KeyRange {
 };
 
 // The keys that causality and the window leave to a row.
-ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Entry& entry, int row) {
-  const int32_t size = entry.keys.size;
-  int32_t own = size - entry.queries.size + row;
+ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequence, int row) {
+  const int32_t size = sequence.keys.size;
+  int32_t own = size - sequence.queries.size + row;
   if (p.mask.by_position) {
-    const int64_t distance = QueryPosition(p, entry, row) - FirstKeyPosition(p, entry);
+    const int64_t distance = QueryPosition(p, sequence, row) - FirstKeyPosition(p, sequence);
     own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
   }
   const int32_t end = p.mask.causal ? Clamp(own + 1, 0, size) : size;
@@ -65,33 +65,33 @@ ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Entry& entry, 
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.
-ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Entry& entry, int first,
+ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Sequence& sequence, int first,
                                    int last) {
-  // Positions need not rise: TVM fuses the sequences that share pages into one entry.
-  if (p.mask.by_position || p.mask.tree_indptr) return {0, entry.keys.size};
-  return {RowRange(p, entry, first).begin, RowRange(p, entry, last).end};
+  // Positions need not rise: TVM fuses the sequences that share pages into one sequence.
+  if (p.mask.by_position || p.mask.tree_indptr) return {0, sequence.keys.size};
+  return {RowRange(p, sequence, first).begin, RowRange(p, sequence, last).end};
 }
 
-// The nodes of an entry's tree, as a span of `tree_enter`; empty without a tree.
-ROPEWALK_INLINE Span TreeOf(const AttentionParams& p, const Entry& entry) {
+// The nodes of a sequence's tree, as a span of `tree_enter`; empty without a tree.
+ROPEWALK_INLINE Span TreeOf(const AttentionParams& p, const Sequence& sequence) {
   if (!p.mask.tree_indptr) return {};
-  const Span nodes = SpanOf(p.mask.tree_indptr, entry.index, p.mask.tree_enter.size);
-  return nodes.size < entry.queries.size || nodes.size > entry.keys.size ? Span{} : nodes;
+  const Span nodes = SpanOf(p.mask.tree_indptr, sequence.index, p.mask.tree_enter.size);
+  return nodes.size < sequence.queries.size || nodes.size > sequence.keys.size ? Span{} : nodes;
 }
 
 // The whole mask. For keys before the tree, which is all keys without one, `range` alone decides.
-ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Entry& entry, Span tree, int row,
+ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Sequence& sequence, Span tree, int row,
                           KeyRange range, int key) {
-  const int node = key - (entry.keys.size - tree.size);
+  const int node = key - (sequence.keys.size - tree.size);
   if (node < 0) return range.Holds(key);
   if (node >= tree.size) return false;
-  const int first_row_node = tree.size - entry.queries.size;
+  const int first_row_node = tree.size - sequence.queries.size;
   const int32_t enter = p.mask.tree_enter.Low(tree.begin + first_row_node + row);
   const int32_t node_enter = p.mask.tree_enter.Low(tree.begin + node);
   const int32_t node_leave = p.mask.tree_leave.Low(tree.begin + node);
   if (enter < node_enter || enter >= node_leave) return false;
   if (p.mask.window == 0 || node < first_row_node) return true;
-  return QueryPosition(p, entry, row) - QueryPosition(p, entry, node - first_row_node) <
+  return QueryPosition(p, sequence, row) - QueryPosition(p, sequence, node - first_row_node) <
          p.mask.window;
 }
 

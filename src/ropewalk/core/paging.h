@@ -1,4 +1,4 @@
-// Page addressing: where the keys of each batch entry lie. Every index read here is clamped, so
+// Page addressing: where the keys of each sequence lie. Every index read here is clamped, so
 // bad contents give wrong numbers but never an address outside the tensors.
 #pragma once
 
@@ -19,44 +19,44 @@ ROPEWALK_INLINE Span SpanBetween(int32_t begin, int32_t end, int32_t total) {
   return {begin, Clamp(end, begin, total) - begin};
 }
 
-// Entry `entry` of an indptr array over `total` items.
-ROPEWALK_INLINE Span SpanOf(const Indices& indptr, int entry, int32_t total) {
-  return SpanBetween(indptr.Low(entry), indptr.Low(entry + 1), total);
+// The span of `sequence` in an indptr array over `total` items.
+ROPEWALK_INLINE Span SpanOf(const Indices& indptr, int sequence, int32_t total) {
+  return SpanBetween(indptr.Low(sequence), indptr.Low(sequence + 1), total);
 }
 
 struct PageTable {
-  // False for ragged keys: one page of `page_size` tokens, which `indptr` cuts into entries.
+  // False for ragged keys: one page of `page_size` tokens, which `indptr` cuts into sequences.
   bool paged = false;
   int32_t num_pages = 0;
   int32_t page_size = 0;
-  Indices indptr;  // [entries + 1], into `page_ids`
+  Indices indptr;  // [sequences + 1], into `page_ids`
   Indices page_ids;
-  Indices last_page_len;  // [entries]
-  // Optional, [entries] each: an entry keeps its first `sink_tokens` slots, then goes on from
+  Indices last_page_len;  // [sequences]
+  // Optional, [sequences] each: a sequence keeps its first `sink_tokens` slots, then goes on from
   // slot `window_start` of its page list.
   Indices window_start;
   Indices sink_tokens;
 };
 
-// The keys of one entry.
+// The keys of one sequence.
 struct KeyList {
   int32_t begin = 0;  // first element of `page_ids`, or first ragged token
   int32_t size = 0;
   int32_t sink_tokens = 0;
   int32_t gap = 0;  // slots skipped after the sink tokens
 
-  // Where key `key` lies in the entry's page list, counted in slots.
+  // Where key `key` lies in the sequence's page list, counted in slots.
   ROPEWALK_INLINE int32_t ListSlot(int32_t key) const {
     return key < sink_tokens ? key : key + gap;
   }
 };
 
-ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int entry) {
+ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int sequence) {
   // The loads come before any use, so that on a GPU they travel together.
-  const int32_t begin = table.indptr.Low(entry), end = table.indptr.Low(entry + 1);
-  const int32_t last = table.paged ? table.last_page_len.Low(entry) : 0;
-  const int32_t window_start = table.window_start ? table.window_start.Low(entry) : 0;
-  const int32_t sink_tokens = table.window_start ? table.sink_tokens.Low(entry) : 0;
+  const int32_t begin = table.indptr.Low(sequence), end = table.indptr.Low(sequence + 1);
+  const int32_t last = table.paged ? table.last_page_len.Low(sequence) : 0;
+  const int32_t window_start = table.window_start ? table.window_start.Low(sequence) : 0;
+  const int32_t sink_tokens = table.window_start ? table.sink_tokens.Low(sequence) : 0;
   const Span listed = SpanBetween(begin, end, table.paged ? table.page_ids.size : table.page_size);
   int64_t used = listed.size;
   if (table.paged)

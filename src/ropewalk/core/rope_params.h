@@ -26,7 +26,7 @@ struct CacheWrite {
   Pages<void> k;                  // absent: nothing is stored
   Pages<void> v;                  // optional
   // `num_pages` and `page_size` are always set. Without `slots`, the tokens of each request are
-  // the last keys of its entry.
+  // the last keys of its sequence.
   PageTable table;
   Indices slots;  // [tokens]: page * page_size + index, or -1 for padding
   float k_scale = 1.0f;
@@ -51,7 +51,7 @@ struct RopeParams {
   LengthRule length_rule;
   AngleTable angles;  // optional
   CacheWrite cache;
-  bool overlap_launch = true;  // programmatic dependent launch, where the card has it
+  bool overlap_launch = true;  // programmatic dependent launch, where the GPU has it
 };
 
 // Where a token stands. One outside every request is copied but neither rotated nor stored.

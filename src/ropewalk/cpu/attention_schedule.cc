@@ -15,8 +15,8 @@ constexpr int kTasksPerThread = 4;
 // Keeps a block's queries and sums within a core's second-level cache.
 constexpr int kBlockBytes = 384 << 10;
 
-struct EntryPlan {
-  Entry entry;
+struct SequencePlan {
+  Sequence sequence;
   Pieces pieces;
   int rows = 0;
   double head_cost = 0;  // rough nanoseconds for one KV head
@@ -32,9 +32,9 @@ struct EntryPlan {
 
 int Ceil(double x) { return static_cast<int>(std::ceil(x)); }
 
-double HeadCost(const AttentionParams& p, const EntryPlan& plan) {
+double HeadCost(const AttentionParams& p, const SequencePlan& plan) {
   constexpr double kProductsPerNanosecond = 48, kReadsPerNanosecond = 8, kKeysPerRowSetUp = 32;
-  const double keys = Min(plan.pieces.length * plan.pieces.count, plan.entry.keys.size);
+  const double keys = Min(plan.pieces.length * plan.pieces.count, plan.sequence.keys.size);
   const double products = plan.rows * (keys + kKeysPerRowSetUp);
   return (p.qk_dim + p.v_dim) * (products / kProductsPerNanosecond + keys / kReadsPerNanosecond);
 }
@@ -43,18 +43,18 @@ class Schedule {
  public:
   Schedule(const AttentionParams& p, const ThreadPool& pool) : p_(p) {
     double cost = 0;
-    plans_.reserve(p.num_entries);
-    for (int index = 0; index < p.num_entries; ++index) {
-      const Entry entry = EntryOf(p, index);
-      if (entry.queries.size == 0) continue;
-      EntryPlan plan{entry, PiecesOf(p, entry), RowsOf(p, entry)};
+    plans_.reserve(p.num_sequences);
+    for (int index = 0; index < p.num_sequences; ++index) {
+      const Sequence sequence = SequenceOf(p, index);
+      if (sequence.queries.size == 0) continue;
+      SequencePlan plan{sequence, PiecesOf(p, sequence), RowsOf(p, sequence)};
       plan.head_cost = HeadCost(p, plan);
       cost += plan.head_cost * p.num_kv_heads;
       plans_.push_back(plan);
     }
     threads_ = ThreadsFor(pool, cost);
     const double task_cost = threads_ == 1 ? cost : cost / (threads_ * kTasksPerThread);
-    for (EntryPlan& plan : plans_) Cut(plan, task_cost);
+    for (SequencePlan& plan : plans_) Cut(plan, task_cost);
     if (num_counters_ == 0) return;
     states_ = Scratch(Use::kSharedStates, states_size_);
     pieces_done_ = std::vector<std::atomic<int>>(num_counters_);
@@ -64,16 +64,16 @@ class Schedule {
   int64_t num_tasks() const { return num_tasks_; }
 
   void RunTask(const Kernels& kernels, int64_t task) {
-    const EntryPlan& plan =
-        *(std::ranges::upper_bound(plans_, task, {}, &EntryPlan::first_task) - 1);
+    const SequencePlan& plan =
+        *(std::ranges::upper_bound(plans_, task, {}, &SequencePlan::first_task) - 1);
     const auto index = static_cast<int>((task - plan.first_task) / plan.tasks_per_block);
     const auto piece = static_cast<int>((task - plan.first_task) % plan.tasks_per_block);
     // Later rows see more keys, and long tasks should start first.
     const int first_row = (plan.row_blocks - 1 - index % plan.row_blocks) * plan.block_rows;
     const int first_head = index / plan.row_blocks * plan.block_heads;
-    const RowBlock block{plan.entry, plan.pieces,
-                         first_head, Min(plan.block_heads, p_.num_kv_heads - first_head),
-                         first_row,  Min(plan.block_rows, plan.rows - first_row)};
+    const RowBlock block{plan.sequence, plan.pieces,
+                         first_head,    Min(plan.block_heads, p_.num_kv_heads - first_head),
+                         first_row,     Min(plan.block_rows, plan.rows - first_row)};
     if (plan.tasks_per_block == 1) return kernels.attend(p_, block);
 
     float* states = states_ + plan.first_state + index * BlockStatesSize(plan);
@@ -84,12 +84,12 @@ class Schedule {
   }
 
  private:
-  int64_t BlockStatesSize(const EntryPlan& plan) const {
+  int64_t BlockStatesSize(const SequencePlan& plan) const {
     return plan.pieces.count * StateSize(p_, plan.block_heads * plan.block_rows);
   }
 
   // Blocks of whole heads, which read whole pages if the tasks are long enough.
-  void CutHeads(EntryPlan& plan, double wanted_tasks) const {
+  void CutHeads(SequencePlan& plan, double wanted_tasks) const {
     const int heads = p_.num_kv_heads;
     if (wanted_tasks > 1) plan.tasks_per_block = plan.pieces.count;
     const int blocks = Clamp(Ceil(wanted_tasks / plan.tasks_per_block),
@@ -98,7 +98,7 @@ class Schedule {
     plan.block_rows = plan.rows;
   }
 
-  void CutRows(EntryPlan& plan, double wanted_tasks) const {
+  void CutRows(SequencePlan& plan, double wanted_tasks) const {
     const double wanted = wanted_tasks / p_.num_kv_heads;
     const int steps = CeilDiv(plan.rows, kRowStep);
     // Cutting rows comes first, since it needs no states.
@@ -111,9 +111,9 @@ class Schedule {
     plan.row_blocks = CeilDiv(plan.rows, plan.block_rows);
   }
 
-  // Only an entry that costs more than a task is shared by pieces, so their states take memory in
+  // Only a sequence that costs more than a task is shared by pieces, so their states take memory in
   // proportion to the threads, not the batch.
-  void Cut(EntryPlan& plan, double task_cost) {
+  void Cut(SequencePlan& plan, double task_cost) {
     const double wanted_tasks = plan.head_cost * p_.num_kv_heads / task_cost;
     plan.rows <= kFewRows ? CutHeads(plan, wanted_tasks) : CutRows(plan, wanted_tasks);
     const int64_t all_blocks =
@@ -128,7 +128,7 @@ class Schedule {
   }
 
   const AttentionParams& p_;
-  std::vector<EntryPlan> plans_;
+  std::vector<SequencePlan> plans_;
   int threads_ = 1;
   int64_t num_tasks_ = 0;
   int64_t states_size_ = 0;

@@ -1,7 +1,7 @@
 // The unit of attention work.
 //
-// The rows of an entry are its (token, query head) pairs that read one KV head, token by token.
-// Whatever decides their bits is chosen here from the entry's own lengths. How the rows are cut
+// The rows of a sequence are its (token, query head) pairs that read one KV head, token by token.
+// Whatever decides their bits is chosen here from the sequence's own lengths. How the rows are cut
 // into blocks does not change the bits, so that may follow the batch and the thread count.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace ropewalk::cpu {
 
-// Up to this many rows, vectors run along features, not rows. A block then has all the entry's
+// Up to this many rows, vectors run along features, not rows. A block then has all the sequence's
 // rows, for as many KV heads as stay within kMaxFewRowsBlock rows.
 inline constexpr int kFewRows = 16;
 inline constexpr int kMaxFewRowsBlock = 64;
@@ -34,7 +34,7 @@ struct Pieces {
 
 // The same run of rows for each of a run of KV heads.
 struct RowBlock {
-  Entry entry;
+  Sequence sequence;
   Pieces pieces;
   int32_t first_head = 0;
   int32_t num_heads = 1;
@@ -52,7 +52,7 @@ class RowCursor {
     StartHead();
   }
 
-  ROPEWALK_INLINE int token() const { return token_; }  // within the entry
+  ROPEWALK_INLINE int token() const { return token_; }  // within the sequence
   ROPEWALK_INLINE int qo_head() const { return kv_head_ * group_ + member_; }
 
   ROPEWALK_INLINE void Next() {
@@ -77,16 +77,16 @@ class RowCursor {
   int kv_head_, rows_left_, token_, member_;
 };
 
-ROPEWALK_INLINE int RowsOf(const AttentionParams& p, const Entry& entry) {
-  return entry.queries.size * p.GroupSize();
+ROPEWALK_INLINE int RowsOf(const AttentionParams& p, const Sequence& sequence) {
+  return sequence.queries.size * p.GroupSize();
 }
 
-// Needs an entry with rows. One with many of them has work for all threads without being cut.
-ROPEWALK_INLINE Pieces PiecesOf(const AttentionParams& p, const Entry& entry) {
+// Needs a sequence with rows. One with many of them has work for all threads without being cut.
+ROPEWALK_INLINE Pieces PiecesOf(const AttentionParams& p, const Sequence& sequence) {
   constexpr int kMostPieces = 32, kMostRows = 256;
-  const int rows = RowsOf(p, entry);
+  const int rows = RowsOf(p, sequence);
   const int shortest = rows <= kFewRows ? 256 : 512;
-  const KeyRange range = RowsRange(p, entry, 0, entry.queries.size - 1);
+  const KeyRange range = RowsRange(p, sequence, 0, sequence.queries.size - 1);
   const int first_key = range.begin / kKeyStep * kKeyStep;
   const int keys = Max(range.end - first_key, 1);
   const int wanted = rows > kMostRows ? 1 : Clamp(keys / shortest, 1, kMostPieces);

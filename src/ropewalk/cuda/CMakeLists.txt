@@ -7,7 +7,7 @@ function(add_instances target namespace header)
     foreach(dim ${ARGN})
       set(file ${CMAKE_CURRENT_BINARY_DIR}/${namespace}_${dtype}_${dim}.cu)
       file(CONFIGURE OUTPUT ${file} CONTENT [[
-#include "ropewalk/cuda/@namespace@/@header@.cuh"
+#include "ropewalk/cuda/attention/@header@.cuh"
 namespace ropewalk::cuda::@namespace@ {
 template void Launch<DType::k@dtype@, @dim@>(const AttentionJob&, Stream);
 }
@@ -19,18 +19,17 @@ endfunction()
 
 add_library(ropewalk_cuda_sm90 OBJECT)
 set_target_properties(ropewalk_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-add_instances(ropewalk_cuda_sm90 sm90 kernel 64 128 192 256 576)
+add_instances(ropewalk_cuda_sm90 sm90 sm90/launch 64 128 192 256 576)
 
-add_library(ropewalk_cuda STATIC
-  attention.cc streams.cc common/launch.cc common/scratch.cc common/tensor_maps.cc
-  float32_attention.cu merge.cu rope.cu slots.cu $<TARGET_OBJECTS:ropewalk_cuda_sm90>)
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cc *.cu)
+add_library(ropewalk_cuda STATIC ${portable_sources} $<TARGET_OBJECTS:ropewalk_cuda_sm90>)
 set_target_properties(ropewalk_cuda PROPERTIES CUDA_ARCHITECTURES "${ROPEWALK_CUDA_ARCHITECTURES}")
-add_instances(ropewalk_cuda split kernel 64 128 256 576)
-add_instances(ropewalk_cuda sm80 prefill 64 128 256)
+add_instances(ropewalk_cuda decode decode/kernel 64 128 256 576)
+add_instances(ropewalk_cuda sm80 prefill_sm80/kernel 64 128 256)
 
 string(REGEX REPLACE "([0-9]+)(-real|-virtual)?" "sm_\\1" built_for "${ROPEWALK_CUDA_ARCHITECTURES};90a")
 string(REPLACE ";" ", " built_for "${built_for}")
-set_source_files_properties(streams.cc PROPERTIES
+set_source_files_properties(runtime/inventory.cc PROPERTIES
   COMPILE_DEFINITIONS "ROPEWALK_CUDA_ARCHITECTURES=\"${built_for}\"")
 
 foreach(target ropewalk_cuda ropewalk_cuda_sm90)

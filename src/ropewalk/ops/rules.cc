@@ -105,7 +105,7 @@ bool TakesOwnKeys(const AttentionParams& p, const Device& device) {
 void CheckRules(const AttentionParams& p, const Device& device) {
   CheckHeads(p);
   CheckTokens(p.num_tokens, p.num_qo_heads);
-  CheckRange("the number of sequences", p.num_entries, 0, kMaxSequences);
+  CheckRange("the number of sequences", p.num_sequences, 0, kMaxSequences);
   if (p.table.paged) CheckPool(p.table.num_pages, p.table.page_size);
   const bool fp8 = p.kv_dtype == DType::kFloat8E4M3;
   if (fp8 && p.dtype == DType::kFloat32) {

@@ -18,7 +18,7 @@ bool ChecksDeviceIndices() {
 }
 
 bool HasWork(const AttentionParams& p) {
-  return p.num_tokens > 0 && p.num_entries > 0 && p.num_qo_heads > 0;
+  return p.num_tokens > 0 && p.num_sequences > 0 && p.num_qo_heads > 0;
 }
 bool HasWork(const RopeParams& p) {
   return p.num_tokens > 0 && p.num_qo_heads + p.num_kv_heads > 0;

@@ -39,7 +39,7 @@ struct Problem {
   Problem(const Shape& shape, std::vector<Sequence> batch) : sequences(std::move(batch)) {
     p.dtype = shape.dtype;
     p.kv_dtype = shape.fp8 ? DType::kFloat8E4M3 : shape.dtype;
-    p.num_entries = sequences.size();
+    p.num_sequences = sequences.size();
     p.num_qo_heads = shape.qo_heads;
     p.num_kv_heads = shape.kv_heads;
     p.qk_dim = shape.qk_dim;
@@ -53,11 +53,11 @@ struct Problem {
   Problem(const Problem&) = delete;
 
   // Where a key's row starts in `k` or `v`.
-  int64_t Offset(const Pages<const void>& pages, int entry, int head, int key) const {
-    const Sequence& s = sequences[entry];
-    if (!p.table.paged) return pages.Offset(0, head, kv_indptr[entry] + key);
+  int64_t Offset(const Pages<const void>& pages, int sequence, int head, int key) const {
+    const Sequence& s = sequences[sequence];
+    if (!p.table.paged) return pages.Offset(0, head, kv_indptr[sequence] + key);
     const int slot = key < s.sink_tokens ? key : key + s.gap, size = p.table.page_size;
-    return pages.Offset(page_ids[kv_indptr[entry] + slot / size], head, slot % size);
+    return pages.Offset(page_ids[kv_indptr[sequence] + slot / size], head, slot % size);
   }
 
   void Run(const Executor& executor) {
@@ -67,16 +67,16 @@ struct Problem {
 
   void RunAndCheck() {
     Run(OnThreads(ThreadPool::Shared()));
-    for (int entry = 0; entry < p.num_entries; ++entry) {
-      for (int head = 0; head < p.num_kv_heads; ++head) CheckHead(entry, head);
+    for (int sequence = 0; sequence < p.num_sequences; ++sequence) {
+      for (int head = 0; head < p.num_kv_heads; ++head) CheckHead(sequence, head);
     }
   }
 
-  // The bits of an entry's output and LSE.
-  std::vector<uint32_t> Bits(int entry) const {
+  // The bits of a sequence's output and LSE.
+  std::vector<uint32_t> Bits(int sequence) const {
     std::vector<uint32_t> bits;
-    for (int row = q_indptr[entry] * p.num_qo_heads; row < q_indptr[entry + 1] * p.num_qo_heads;
-         ++row) {
+    for (int row = q_indptr[sequence] * p.num_qo_heads;
+         row < q_indptr[sequence + 1] * p.num_qo_heads; ++row) {
       bits.push_back(lse.Bits(row));
       for (int d = 0; d < p.v_dim; ++d) bits.push_back(out.Bits(int64_t{row} * p.v_dim + d));
     }
@@ -166,17 +166,17 @@ struct Problem {
     p.lse = {lse.floats(), heads, 1};
     p.k = Allocate(k, p.qk_dim);
     p.v = shape.latent ? p.k : Allocate(v, p.v_dim);
-    for (int entry = 0; entry < p.num_entries; ++entry) {
-      const Sequence& s = sequences[entry];
+    for (int sequence = 0; sequence < p.num_sequences; ++sequence) {
+      const Sequence& s = sequences[sequence];
       std::mt19937 random(s.seed + 1000 * s.keys);
       const auto fill = [&](Array& array, int64_t offset, int64_t count) {
         for (int64_t i = 0; i < count; ++i) array.Set(offset + i, random() * 0x1p-30 - 2);
       };
-      fill(q, p.q.Offset(q_indptr[entry], 0), s.queries * heads * p.qk_dim);
+      fill(q, p.q.Offset(q_indptr[sequence], 0), s.queries * heads * p.qk_dim);
       for (int key = 0; key < s.keys; ++key) {
         for (int head = 0; head < p.num_kv_heads; ++head) {
-          fill(k, Offset(p.k, entry, head, key), p.qk_dim);
-          if (!shape.latent) fill(v, Offset(p.v, entry, head, key), p.v_dim);
+          fill(k, Offset(p.k, sequence, head, key), p.qk_dim);
+          if (!shape.latent) fill(v, Offset(p.v, sequence, head, key), p.v_dim);
         }
       }
     }
@@ -196,29 +196,29 @@ struct Problem {
 
   using Matrix = std::vector<std::vector<double>>;
 
-  void CheckHead(int entry, int kv_head) const {
-    const Sequence& s = sequences[entry];
+  void CheckHead(int sequence, int kv_head) const {
+    const Sequence& s = sequences[sequence];
     Matrix keys, values;
     for (int key = 0; key < s.keys; ++key) {
-      keys.push_back(RowOf(k, Offset(p.k, entry, kv_head, key), p.qk_dim));
-      values.push_back(RowOf(v.size() ? v : k, Offset(p.v, entry, kv_head, key), p.v_dim));
+      keys.push_back(RowOf(k, Offset(p.k, sequence, kv_head, key), p.qk_dim));
+      values.push_back(RowOf(v.size() ? v : k, Offset(p.v, sequence, kv_head, key), p.v_dim));
       Rotate(p.rotation, kFirstPosition + key, keys.back());
     }
     for (int row = 0; row < s.queries; ++row) {
       for (int member = 0; member < p.GroupSize(); ++member) {
-        CheckRow(entry, row, kv_head * p.GroupSize() + member, keys, values);
+        CheckRow(sequence, row, kv_head * p.GroupSize() + member, keys, values);
       }
     }
   }
 
-  void CheckRow(int entry, int row, int head, const Matrix& keys, const Matrix& values) const {
-    const int token = q_indptr[entry] + row;
+  void CheckRow(int sequence, int row, int head, const Matrix& keys, const Matrix& values) const {
+    const int token = q_indptr[sequence] + row;
     std::vector<double> query = RowOf(q, p.q.Offset(token, head), p.qk_dim);
     Rotate(p.rotation, positions[token], query);
     std::vector<std::pair<int, double>> scores;
     double max = p.sinks ? p.sinks[head] : -kInf;
     for (int key = 0; key < std::ssize(keys); ++key) {
-      if (!Visible(sequences[entry], row, key)) continue;
+      if (!Visible(sequences[sequence], row, key)) continue;
       double score = std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0);
       score *= double{p.sm_scale} * p.k_scale;
       if (p.soft_cap != 0) score = p.soft_cap * std::tanh(score / p.soft_cap);
@@ -243,8 +243,8 @@ struct Problem {
       const double want = sum == 0 ? 0 : expected[d] / sum;
       const double got = out[p.out.Offset(token, head) + d];
       const double tolerance = sum == 0 ? 0 : 1e-5 + Epsilon(p.dtype) * std::abs(want);
-      CHECK(std::abs(got - want) <= tolerance, "entry ", entry, ", row ", row, ", head ", head,
-            ", feature ", d, " is ", got, ", not ", want);
+      CHECK(std::abs(got - want) <= tolerance, "sequence ", sequence, ", row ", row, ", head ",
+            head, ", feature ", d, " is ", got, ", not ", want);
     }
   }
 };

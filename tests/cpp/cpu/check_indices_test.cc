@@ -31,7 +31,7 @@ TEST(PageTables) {
   CheckRefused(t.p, t.last[0], 0, "last_page_len[0] is 0");
   CheckRefused(t.p, t.starts[2], 22, "window_start[2] is 22");
   CheckRefused(t.p, t.sinks[2], 8, "sink_tokens[2] is 8");
-  t.p.num_entries = 2;
+  t.p.num_sequences = 2;
   t.page_ids[3] = -7;
   CheckIndices(t.p);
 }

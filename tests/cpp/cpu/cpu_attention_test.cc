@@ -11,7 +11,7 @@ using namespace ropewalk::cpu::testing;
 
 namespace {
 
-// Both kernels, several pieces, several blocks, more queries than keys, and empty entries.
+// Both kernels, several pieces, several blocks, more queries than keys, and empty sequences.
 const std::vector<Sequence> kMixed = {{1, 1},    {1, 37}, {1, 0},   {0, 5}, {3, 70},   {1, 1100},
                                       {7, 1030}, {9, 0},  {30, 11}, {4, 2}, {200, 230}};
 const std::vector<Sequence> kSmall = {{1, 37}, {3, 70}, {1, 0}, {29, 75}};
@@ -178,7 +178,7 @@ TEST(HiddenKeysAndValuesMayHoldAnything) {
 TEST(RowsOutsideEveryEntryStay) {
   Problem t({}, {{2, 9}, {20, 30}, {3, 4}});
   t.q_indptr[0] = 1;
-  t.p.num_entries = 2;
+  t.p.num_sequences = 2;
   t.Run(OnThreads(ThreadPool::Shared()));
   for (int token = 0; token < t.p.num_tokens; ++token) {
     CHECK_EQ(std::isnan(t.out[t.p.out.Offset(token, 3)]), token == 0 || token >= 22);
@@ -216,12 +216,13 @@ TEST(SameBitsInAnyBatchOnAnyPagesWithAnyThreads) {
     Problem together({}, batch);
     together.p.mask.window = window;
     together.Run(OnThreads(one));
-    for (int entry = 0; entry < std::ssize(batch); ++entry) {
+    for (int sequence = 0; sequence < std::ssize(batch); ++sequence) {
       for (auto [pool, page_size] : {std::pair{&three, 0}, {&many, 5}}) {
-        Problem alone({.page_size = page_size, .placement = 1}, {batch[entry]});
+        Problem alone({.page_size = page_size, .placement = 1}, {batch[sequence]});
         alone.p.mask.window = window;
         alone.Run(OnThreads(*pool));
-        CHECK(alone.Bits(0) == together.Bits(entry), "entry ", entry, ", threads ", pool->size());
+        CHECK(alone.Bits(0) == together.Bits(sequence), "sequence ", sequence, ", threads ",
+              pool->size());
       }
     }
     const Array serial = together.out;

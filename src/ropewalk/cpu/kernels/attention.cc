@@ -7,7 +7,7 @@ namespace ropewalk::cpu::ROPEWALK_ISA {
 namespace {
 
 void Fill(const Task& task, int piece, const State& state) {
-  const bool few = RowsOf(task.p, task.block.entry) <= kFewRows;
+  const bool few = RowsOf(task.p, task.block.sequence) <= kFewRows;
   (few ? AttendFewRows : AttendManyRows)(task, task.block.pieces[piece], state);
 }
 
@@ -37,7 +37,7 @@ void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& s
   const int count = Min(kLanes, block.Size() - first);
   int tokens[kLanes], heads[kLanes];
   for (int i = 0; i < count; ++i, cursor.Next()) {
-    tokens[i] = block.entry.queries.begin + cursor.token();
+    tokens[i] = block.sequence.queries.begin + cursor.token();
     heads[i] = cursor.qo_head();
   }
 

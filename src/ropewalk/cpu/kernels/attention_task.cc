@@ -37,10 +37,10 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
       scaling(p),
       query_stride(Padded(p.qk_dim)),
       queries(Scratch(Use::kQueries, Padded(block.Size()) * query_stride)),
-      tree_(TreeOf(p, block.entry)) {
-  first_tree_key = block.entry.keys.size - tree_.size;
+      tree_(TreeOf(p, block.sequence)) {
+  first_tree_key = block.sequence.keys.size - tree_.size;
   WithType(p.dtype, [&]<class T>(T) { LoadRows<T>(); });
-  if (RowsOf(p, block.entry) <= kFewRows) return;
+  if (RowsOf(p, block.sequence) <= kFewRows) return;
   for (int row = block.Size(); row < Padded(block.Size()); ++row) {
     tokens[row] = tokens[row - 1];
     begins[row] = begins[row - 1];
@@ -51,7 +51,7 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
 
 template <class T>
 void Task::LoadRows() {
-  const Entry& entry = block.entry;
+  const Sequence& sequence = block.sequence;
   const int dim = p.qk_dim;
   const float factor = scaling.query_factor;
   Rotator rotator(p.rotation);
@@ -60,14 +60,14 @@ void Task::LoadRows() {
   for (int row = 0, token = -1; row < block.Size(); ++row, cursor.Next()) {
     if (cursor.token() != token) {
       token = cursor.token();
-      range = RowRange(p, entry, token);
-      if (p.rotation.dim > 0) rotator.Compute(QueryPosition(p, entry, token));
+      range = RowRange(p, sequence, token);
+      if (p.rotation.dim > 0) rotator.Compute(QueryPosition(p, sequence, token));
     }
     tokens[row] = token;
     begins[row] = range.begin;
     ends[row] = range.end;
-    const T* source =
-        static_cast<const T*>(p.q.data) + p.q.Offset(entry.queries.begin + token, cursor.qo_head());
+    const T* source = static_cast<const T*>(p.q.data) +
+                      p.q.Offset(sequence.queries.begin + token, cursor.qo_head());
     float* target = queries + row * query_stride;
     const auto load_scaled = [=](const auto* from) {
       ForEachVector(dim,
@@ -83,7 +83,7 @@ void Task::LoadRows() {
 }
 
 Sight Task::SightOf(int first_row, int count) const {
-  const int size = block.entry.keys.size;
+  const int size = block.sequence.keys.size;
   Sight sight{{first_tree_key, tree_.size > 0 ? size : 0}, {0, first_tree_key}};
   for (int row = first_row; row < first_row + count; ++row) {
     sight.all = Intersect(sight.all, {begins[row], ends[row]});
@@ -95,7 +95,7 @@ Sight Task::SightOf(int first_row, int count) const {
 }
 
 void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const {
-  const KeyList& list = block.entry.keys;
+  const KeyList& list = block.sequence.keys;
   const int64_t bytes = ByteSize(p.kv_dtype);
   const int64_t k_step = p.k.slot_stride * bytes, v_step = p.v.slot_stride * bytes;
   for (int key = keys.begin; key < keys.end;) {
@@ -126,7 +126,7 @@ void Task::UnpackKeys(KeyRange keys, const void* const* k_rows, int64_t offset, 
     });
   }
   Rotator rotator(p.rotation);
-  const int64_t first_position = FirstKeyPosition(p, block.entry) + keys.begin;
+  const int64_t first_position = FirstKeyPosition(p, block.sequence) + keys.begin;
   WithType(p.kv_dtype, [&]<class T>(T) {
     for (int i = 0; i < count; ++i) {
       rotator.Compute(first_position + i);

@@ -49,7 +49,7 @@ class Task {
   Sight SightOf(int first_row, int count) const;
 
   ROPEWALK_INLINE bool Sees(int row, int key) const {
-    return ropewalk::Sees(p, block.entry, tree_, tokens[row], {begins[row], ends[row]}, key);
+    return ropewalk::Sees(p, block.sequence, tree_, tokens[row], {begins[row], ends[row]}, key);
   }
 
   // Writes the addresses of the K and V rows of `keys`, for the block's first head.
@@ -66,7 +66,7 @@ class Task {
   const int query_stride;
   float* const queries;  // rotated and scaled; zero in the padding of rows and features
   int first_tree_key;    // the number of keys if there is no tree
-  // Each row's token in the entry, and its range. Padding rows repeat the last.
+  // Each row's token in the sequence, and its range. Padding rows repeat the last.
   int32_t tokens[kMaxBlockRows];
   int32_t begins[kMaxBlockRows];
   int32_t ends[kMaxBlockRows];

@@ -112,7 +112,7 @@ __device__ __forceinline__ void ArriveNamed(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Shows this thread's ordinary shared-memory writes to Hopper's tensor cores and copy engine.
+// Shows this thread's ordinary shared-memory writes to `wgmma` and TMA.
 __device__ __forceinline__ void FenceAsyncProxy() {
   if constexpr (kHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

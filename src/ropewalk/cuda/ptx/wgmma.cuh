@@ -16,24 +16,24 @@ __device__ __forceinline__ uint64_t Describe(uint32_t address, uint32_t byte_off
   return kStrideAndSwizzle | ((address >> 4 | kPanelBytes >> 4 << 16) + (byte_offset >> 4));
 }
 
-// Describes a transposed matrix without swizzle, made of blocks of 8 x 8 that each lie in one
-// piece. They are kDeepBytes apart along the summed side, and kWideBytes along the other.
+// Describes a transposed matrix without swizzle, made of contiguous blocks of 8 x 8. They are
+// kDeepBytes apart along the summed side, and kWideBytes along the other.
 template <uint32_t kDeepBytes, uint32_t kWideBytes>
 __device__ __forceinline__ uint64_t DescribePlain(uint32_t address, uint32_t byte_offset) {
   return uint64_t{kWideBytes >> 4} << 32 |
          ((address >> 4 | kDeepBytes >> 4 << 16) + (byte_offset >> 4));
 }
 
-__device__ __forceinline__ void BeginProducts() {
+__device__ __forceinline__ void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void CommitProducts() {
+__device__ __forceinline__ void WgmmaCommit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kPendingGroups>
-__device__ __forceinline__ void WaitProducts() {
+__device__ __forceinline__ void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
 }
 
@@ -49,7 +49,7 @@ __device__ __forceinline__ void ShrinkRegisters() {
 
 // Keeps the compiler from moving uses of these registers across a wait.
 template <int kCount>
-__device__ __forceinline__ void Pin(float (&registers)[kCount]) {
+__device__ __forceinline__ void FenceRegisters(float (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
@@ -62,7 +62,7 @@ __device__ __forceinline__ void Forget(float (&registers)[kCount]) {
 }
 
 template <int kSteps>
-__device__ __forceinline__ void Pin(uint32_t (&registers)[kSteps][4]) {
+__device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
 }

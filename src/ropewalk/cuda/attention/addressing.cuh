@@ -1,0 +1,60 @@
+// From a sequence's packed rows and keys to addresses.
+#pragma once
+
+#include "ropewalk/cuda/attention/job.h"
+#include "ropewalk/cuda/primitives/elements.cuh"
+
+namespace ropewalk::cuda {
+
+struct PackedRow {
+  int token;  // in the whole batch
+  int head;
+};
+
+__device__ __forceinline__ PackedRow Unpack(const AttentionJob& job, const Sequence& sequence,
+                                            int kv_head, int row) {
+  return {sequence.queries.begin + job.group.Quotient(row),
+          kv_head * job.group.value + job.group.Remainder(row)};
+}
+
+__device__ __forceinline__ int PackedRows(const AttentionJob& job, const Sequence& sequence) {
+  return sequence.queries.size * job.group.value;
+}
+
+// For 16-bit elements.
+__device__ __forceinline__ const char* RowSource(const Rows<const void>& rows, int token,
+                                                 int head) {
+  return static_cast<const char*>(rows.data) + 2 * rows.Offset(token, head);
+}
+
+// Null past the sequence's rows.
+__device__ __forceinline__ const char* QuerySource(const AttentionJob& job,
+                                                   const Sequence& sequence, int kv_head, int row) {
+  if (row >= PackedRows(job, sequence)) return nullptr;
+  const PackedRow at = Unpack(job, sequence, kv_head, row);
+  return RowSource(job.params.q, at.token, at.head);
+}
+
+__device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages, Slot slot,
+                                                  int kv_head, int element_bytes) {
+  return static_cast<const char*>(pages.data) +
+         element_bytes * pages.Offset(slot.page, kv_head, slot.index);
+}
+
+__device__ __forceinline__ Sequence FromLane(const Sequence& sequence, int lane) {
+  const auto get = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
+  return {get(sequence.index),
+          {get(sequence.queries.begin), get(sequence.queries.size)},
+          {get(sequence.keys.begin), get(sequence.keys.size), get(sequence.keys.sink_tokens),
+           get(sequence.keys.gap)}};
+}
+
+// The keys that need no mask for any lane's row.
+__device__ __forceinline__ KeyRange SeenByAllLanes(const AttentionParams& p,
+                                                   const Sequence& sequence, KeyRange own) {
+  const int before_tree = sequence.keys.size - TreeOf(p, sequence).size;
+  return {__reduce_max_sync(kAllLanes, own.begin),
+          __reduce_min_sync(kAllLanes, min(own.end, before_tree))};
+}
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,299 @@
+// The consumer warps of a decode worker. For each tile they compute scores, exchange the rows'
+// maxima through shared memory, update the online softmax and accumulate the output.
+#pragma once
+
+#include "ropewalk/cuda/attention/decode/gemms.cuh"
+#include "ropewalk/cuda/attention/decode/worker.cuh"
+#include "ropewalk/cuda/primitives/tile_rotator.cuh"
+
+namespace ropewalk::cuda::decode {
+
+// One segment of up to kBlocks blocks of rows. Rows do not affect each other, so kBlocks changes
+// no bits.
+template <class Shape, int kBlocks, bool kMayRotate, template <class, int> class Gemms>
+class SegmentConsumer {
+  using T = Shape::T;
+  using Result = Shape::Result;
+  static constexpr int kFragments = Shape::kFragments;
+  static constexpr int kWarpKeys = Shape::kKeys / kWarps;
+  static constexpr int kScores = kWarpKeys / 4;  // of a lane, for one block
+
+ public:
+  __device__ __forceinline__ SegmentConsumer(const Worker<Shape>& worker, const Segment& segment,
+                                             Shape::QueryTile queries)
+      : worker_(worker),
+        job_(worker.job),
+        p_(worker.job.params),
+        segment_(segment),
+        queries_(queries),
+        rows_(segment.rows),
+        gemms_(Fresh(threadIdx.x)) {}
+
+  __device__ __forceinline__ void Run(PipelineState& state) {
+    lane_range_ = RowRange(p_, segment_.sequence, TokenOf(Lane()));
+    clear_ = SeenByAllLanes(p_, segment_.sequence, lane_range_);
+    const bool foreign = segment_.foreign;
+    const int split_tiles = segment_.split_tiles;
+    int buffer = segment_.rank * worker_.plan.buffers_per_worker;
+    int key = segment_.first_key;
+#pragma unroll 1
+    for (int left = segment_.key_tiles; left > 0; buffer += Blocks()) {
+      Result split[kBlocks];
+      int split_left = min(split_tiles, left);
+      left -= split_left;
+#pragma unroll 1
+      for (; split_left > 0; key += Shape::kKeys) Attend(split, key, --split_left == 0, state);
+      EndSplit(split, foreign, buffer);
+    }
+    if (foreign) return;
+    if (segment_.later_tiles > 0) CombineOthers();
+    Write();
+  }
+
+ private:
+  __device__ __forceinline__ void Sync() const {
+    ptx::SyncNamed(kFirstWorkerBarrier + worker_.index, kThreads);
+  }
+  __device__ __forceinline__ int Blocks() const {
+    return kBlocks == 1 ? 1 : CeilDiv(rows_, kBlockRows);
+  }
+  // The first of this lane's two rows.
+  __device__ __forceinline__ static int RowIn(int block) {
+    return kBlockRows * block + Lane() % 4 * 2;
+  }
+  __device__ __forceinline__ int TokenOf(int row) const {
+    return job_.group.Quotient(segment_.first_row + min(row, rows_ - 1));
+  }
+
+  // The frequencies and positions are read while the tile is still on its way.
+  __device__ __forceinline__ void Rotate(PipelineState at, int key) const {
+    const Sequence& sequence = segment_.sequence;
+    const int64_t first_key_position = FirstKeyPosition(p_, sequence) + key;
+    const int64_t first_query_position = QueryPosition(p_, sequence, 0);
+    const int listed = ListedKeys(p_, sequence) - key;
+    WithTileRotator<T>(p_.rotation, [&](const auto& rotator) {
+      worker_.signals.pipeline.WaitUntilFull(at);
+      if (key == segment_.first_key) {
+        rotator.RotateEach(queries_, 0, rows_,
+                           [&](int row) { return QueryPosition(p_, sequence, TokenOf(row)); });
+      }
+      rotator.RotateRun(worker_.Stage(at), min(listed, Shape::kKeys), first_key_position);
+      if (p_.own_k && listed < Shape::kKeys) {
+        rotator.RotateEach(worker_.Stage(at), listed, listed + 1,
+                           [&](int) { return first_query_position; });
+      }
+    });
+    ptx::FenceAsyncProxy();
+    Sync();
+  }
+
+  // Bit kScores * block + i stands for scores[block][i].
+  __device__ __forceinline__ uint32_t VisibleScores(int key) const {
+    const Span tree = TreeOf(p_, segment_.sequence);
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int i = 0; i < 2 * Blocks(); ++i) {
+      const int row = RowIn(i / 2) + i % 2;
+      const KeyRange range{__shfl_sync(kAllLanes, lane_range_.begin, row),
+                           __shfl_sync(kAllLanes, lane_range_.end, row)};
+      uint32_t row_bits = 0;
+      if (tree.size == 0) {
+#pragma unroll
+        for (int j = 0; j < kScores / 2; ++j) row_bits |= range.Holds(key + 8 * j) << 2 * j;
+      } else {
+#pragma unroll 1
+        for (int j = 0; j < kScores / 2; ++j)
+          row_bits |= Sees(p_, segment_.sequence, tree, TokenOf(row), range, key + 8 * j) << 2 * j;
+      }
+      bits |= row_bits << (i / 2 * kScores + i % 2);
+    }
+    return bits;
+  }
+
+  // Reduces a number for each of the lane's two rows over the warp, and leaves it for the others.
+  template <class Reduce>
+  __device__ __forceinline__ static void Share(float4* rows, float first, float second,
+                                               Reduce reduce) {
+    const bool upper = Lane() >= 16;
+    float value =
+        reduce(upper ? second : first, __shfl_xor_sync(kAllLanes, upper ? first : second, 16));
+    value = reduce(value, __shfl_xor_sync(kAllLanes, value, 8));
+    value = reduce(value, __shfl_xor_sync(kAllLanes, value, 4));
+    if (Lane() % 16 < 4) (&rows[upper].x)[WorkerWarp()] = value;
+  }
+
+  __device__ __forceinline__ void Attend(Result (&split)[kBlocks], int key, bool ends_split,
+                                         PipelineState& state) {
+    typename Shape::Exchange& exchange = worker_.exchange;
+    Pipeline<kMaxStages>& pipeline = worker_.signals.pipeline;
+    const int blocks = Blocks();
+    const bool clear_tile = clear_.begin <= key && key + Shape::kKeys <= clear_.end;
+    const uint32_t visible =
+        clear_tile ? ~0u : VisibleScores(key + WorkerWarp() * kWarpKeys + Lane() / 4);
+
+    PipelineState at = state.Advance(worker_.plan.stages);
+    if (kMayRotate && p_.rotation.dim > 0) {
+      Rotate(at, key);
+    } else {
+      pipeline.WaitUntilFull(at);
+    }
+    float scores[kBlocks][kScores];
+    gemms_.Score(scores, worker_.Stage(at), queries_, blocks);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block >= blocks) break;
+      float (&s)[kScores] = scores[block];
+      ShapeScores(job_.scores, s);
+      float maxima[2] = {kMasked, kMasked};
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        s[i] = visible >> (kScores * block + i) & 1 ? s[i] : kMasked;
+        maxima[i % 2] = fmaxf(maxima[i % 2], s[i]);
+      }
+      Share(exchange.maxima + RowIn(block), maxima[0], maxima[1],
+            [](float a, float b) { return fmaxf(a, b); });
+    }
+    Sync();
+    if constexpr (!Shape::kMla) {
+      pipeline.Release(at);
+      at = state.Advance(worker_.plan.stages);
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block >= blocks) break;
+      float (&s)[kScores] = scores[block];
+      Softmax(&rows)[2] = split[block].rows;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float4 maxima = exchange.maxima[RowIn(block) + row];
+        const float factor = rows[row].UpdateMax(
+            fmaxf(fmaxf(maxima.x, maxima.y), fmaxf(maxima.z, maxima.w)), job_.scores.scale_log2);
+#pragma unroll
+        for (int i = row; i < kScores; i += 2)
+          rows[row].sum += s[i] = Weight(s[i], rows[row].row_max, job_.scores.scale_log2);
+#pragma unroll
+        for (int i = row; i < 4 * kFragments; i += 2) split[block].values[i / 4][i % 4] *= factor;
+      }
+#pragma unroll
+      for (int i = 0; i < kScores / 2; ++i) {
+        exchange.weights[block][WorkerWarp() * kWarpKeys + 8 * i + Lane() / 4][Lane() % 4] =
+            Pack<T>(s[2 * i], s[2 * i + 1]);
+      }
+      if (ends_split)
+        Share(exchange.sums + RowIn(block), rows[0].sum, rows[1].sum,
+              [](float a, float b) { return a + b; });
+    }
+    const auto clear_values = [&] {
+      if (clear_tile) return;
+      gemms_.ClearValuesOutside(worker_.Stage(at),
+                                {segment_.loaded.begin - key, segment_.loaded.end - key});
+    };
+    if constexpr (Shape::kMla) {
+      clear_values();
+      ptx::FenceAsyncProxy();  // `wgmma` may read the weights
+      Sync();
+    } else {
+      Sync();
+      pipeline.WaitUntilFull(at);
+      clear_values();
+    }
+    gemms_.Accumulate(split, worker_.Stage(at), exchange, blocks);
+    // Without the fence the arrival can overtake the loads, and the next copy with it.
+    ptx::FenceAsyncProxy();
+    pipeline.Release(at);
+  }
+
+  __device__ __forceinline__ void EndSplit(Result (&split)[kBlocks], bool foreign, int buffer) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block >= Blocks()) break;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float4 sums = worker_.exchange.sums[RowIn(block) + row];
+        split[block].rows[row].sum = (sums.x + sums.y) + (sums.z + sums.w);
+      }
+      if (!foreign) {
+        total_[block].Combine(split[block], job_.scores.scale_log2);
+      } else if (RowIn(block) < rows_) {
+        split[block].Publish(worker_.plan.partial_buffers +
+                             (buffer + block) * Result::kBufferWords);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void CombineOthers() {
+    // This code runs once, from a cold instruction cache, so a short loop beats a wide one.
+    constexpr int kBatch = kFragments <= 2 ? 4 : 2;
+    const uint32_t split_tiles = segment_.split_tiles, range_tiles = segment_.range_tiles;
+    const uint32_t past_own = segment_.overrun + Lane() * split_tiles;
+    const int sender = segment_.rank + 1 + past_own / range_tiles;
+    const int buffer =
+        sender * worker_.plan.buffers_per_worker + past_own % range_tiles / split_tiles * Blocks();
+    const int count = __popc(__ballot_sync(kAllLanes, Lane() * split_tiles < segment_.later_tiles));
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block >= Blocks()) break;
+      total_[block].template CombineOthers<kBatch>(worker_.plan.partial_buffers, buffer + block,
+                                                   count, RowIn(block) < rows_,
+                                                   job_.scores.scale_log2);
+    }
+  }
+
+  __device__ __forceinline__ void Write() const {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      if (i / 2 >= Blocks()) break;
+      const int row = RowIn(i / 2) + i % 2;
+      const PackedRow to =
+          Unpack(job_, segment_.sequence, segment_.kv_head, segment_.first_row + row);
+      const RowResult result = FinishRow(job_, total_[i / 2].rows[i % 2], [&] { return to.head; });
+      T* out =
+          static_cast<T*>(p_.out.data) + p_.out.Offset(to.token, to.head) + gemms_.LaneFeature();
+      const int features = row < rows_ ? p_.v_dim - gemms_.LaneFeature() : 0;
+#pragma unroll
+      for (int j = 0; j < 2 * kFragments; ++j) {
+        const int feature = gemms_.FeatureStep(j / 2, j % 2);
+        const T value =
+            static_cast<T>(total_[i / 2].values[j / 2][j % 2 * 2 + i % 2] * result.factor);
+        ptx::StoreIf(feature < features, out + feature, reinterpret_cast<const uint16_t&>(value));
+      }
+      if (p_.lse && row < rows_ && WorkerThread() < 4)
+        p_.lse.data[p_.lse.Offset(to.token, to.head)] = result.lse;
+    }
+  }
+
+  const Worker<Shape>& worker_;
+  const AttentionJob& job_;
+  const AttentionParams& p_;
+  const Segment& segment_;
+  const Shape::QueryTile queries_;
+  const int rows_;
+  const Gemms<Shape, kBlocks> gemms_;
+  KeyRange lane_range_;  // of the row that has this lane's number
+  KeyRange clear_;       // keys that need no mask
+  Result total_[kBlocks];
+};
+
+// Returns whether the worker had any work.
+template <class Shape, bool kMayRotate, template <class, int> class Gemms = Gemms>
+__device__ __forceinline__ bool Consume(const Worker<Shape>& worker) {
+  AwaitInputs(worker.job);
+  if (WorkerWarp() == 0) worker.signals.inputs.Signal();
+  PipelineState state;
+#pragma unroll 1
+  for (uint32_t count = 0;; ++count) {
+    const Segment& segment = worker.signals.segments.Read(count);
+    if (segment.key_tiles == 0) return count > 0;
+    constexpr int kFewBlocks = Shape::kMla ? Shape::kMaxBlocks : 1;
+    if (kFewBlocks == Shape::kMaxBlocks || segment.rows <= kBlockRows) {
+      SegmentConsumer<Shape, kFewBlocks, kMayRotate, Gemms>(worker, segment, worker.Queries(count))
+          .Run(state);
+    } else {
+      SegmentConsumer<Shape, Shape::kMaxBlocks, kMayRotate, Gemms>(worker, segment,
+                                                                   worker.Queries(count))
+          .Run(state);
+    }
+  }
+}
+
+}  // namespace ropewalk::cuda::decode

@@ -1,0 +1,73 @@
+// The producer warp of a decode worker: it runs the scheduler and loads K and V, by TMA on Hopper.
+#pragma once
+
+#include "ropewalk/cuda/attention/decode/worker.cuh"
+#include "ropewalk/cuda/attention/prologue.cuh"
+
+namespace ropewalk::cuda::decode {
+
+// They land with the segment's first keys.
+template <class Tile>
+__device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segment& segment,
+                                            Tile tile, ptx::Barrier& full) {
+  const char* source =
+      QuerySource(job, segment.sequence, segment.kv_head, segment.first_row + Lane());
+#pragma unroll 1
+  for (int row = 0; row < segment.rows; row += 4)
+    GatherRows<4>(tile, row, source, 2 * job.params.qk_dim, row);
+  full.AwaitCopies();
+  __syncwarp();
+}
+
+// Under PDL it first schedules speculatively, and prefetches the first tile to L2. After the PDL
+// wait it checks that schedule, or else makes it again.
+template <class Shape>
+__device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages,
+                                        int patience = InputSignal::kPatience) {
+  constexpr int kHalves = Shape::kMla ? 1 : 2;  // K and V
+  const AttentionParams& p = worker.job.params;
+  Signals& signals = worker.signals;
+  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kMla> scheduler(worker.job);
+  PipelineState state;
+  bool speculating = signals.inputs.HasTimeToSpeculate(worker.job, patience);
+#pragma unroll 1
+  for (uint32_t count = 0;;) {
+    if (count == 0) scheduler.Begin(worker.grid_index, worker.plan.workers);
+    const Segment segment = scheduler.Next();
+    KvLoader<typename Shape::KvTile, Shape::kElementBytes, false> loader(p, segment,
+                                                                         pages.k.box_rows);
+    if (speculating) {
+      speculating = false;
+      loader.Prefetch(pages.k);
+      if constexpr (Shape::kMla) {
+        loader.NextTile();
+        loader.Prefetch(pages.k);
+        loader.Restart();
+      } else {
+        loader.Prefetch(pages.v);
+      }
+      AwaitInputs(worker.job);
+      const int page = loader.PageNow();
+      if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) continue;
+    }
+    signals.segments.Write(count++, segment);
+    if (segment.key_tiles == 0) return;
+#pragma unroll 1
+    for (int left = segment.key_tiles;; loader.NextTile()) {
+#pragma unroll 1
+      for (int half = 0; half < kHalves; ++half) {
+        const PipelineState at = state.Advance(worker.plan.stages);
+        signals.pipeline.WaitUntilEmpty(at);
+        ptx::Barrier& full = signals.pipeline.full[at.stage];
+        if (left == segment.key_tiles && half == 0)
+          LoadQueries(worker.job, segment, worker.Queries(count - 1), full);
+        loader.Load(worker.Stage(at), half ? pages.v : pages.k, half ? p.v : p.k,
+                    half ? p.own_v : p.own_k, half ? p.v_dim : p.qk_dim, full,
+                    worker.plan.cache_hint);
+      }
+      if (--left == 0) break;
+    }
+  }
+}
+
+}  // namespace ropewalk::cuda::decode

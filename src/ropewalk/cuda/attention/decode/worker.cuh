@@ -1,0 +1,102 @@
+// The sizes and the shared memory of a decode worker: one producer warp and four consumer warps.
+#pragma once
+
+#include "ropewalk/cuda/attention/decode/combine.cuh"
+#include "ropewalk/cuda/attention/prologue.cuh"
+#include "ropewalk/cuda/primitives/pipeline.cuh"
+
+namespace ropewalk::cuda::decode {
+
+inline constexpr int kMaxStages = 4;
+
+struct Plan {
+  float4* partial_buffers;
+  int buffers_per_worker;
+  Divisor workers;   // in the grid
+  int stages;        // tiles of K or V in a worker's pipeline
+  int worker_bytes;  // of its tiles
+  ptx::CacheHint cache_hint;
+};
+
+template <class Type, bool kIsFp8, int kDim>
+struct Shape {
+  using T = Type;
+  static constexpr bool kFp8 = kIsFp8;
+  static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
+  static constexpr int kKeyDim = kDim;
+  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+  static constexpr int kKeys = kDim <= 128 ? 128 : 64;
+  static constexpr int kMaxBlocks = kDim <= 128 ? 4 : 2;
+  static constexpr int kTileRows = kBlockRows * kMaxBlocks;
+  static constexpr int kFragments = Min(kDim, kMaxLatentValueDim) / (16 * kWarps);
+  // The keys that one copy brings. For `wgmma`, groups of 8 must lie evenly apart.
+  static constexpr int kBand = kMla ? 8 : kBandKeys;
+  using KvTile = Tile<kKeys, kDim * kElementBytes, kBand>;
+  using QueryTile = Tile<kTileRows, kDim * 2>;
+  using Result = Partial<kFragments>;
+
+  // The pipeline's tiles follow it, and then the queries.
+  struct alignas(1024) Exchange {
+    uint32_t weights[kMaxBlocks][kKeys][4];  // for each block of rows and each key, 8 weights
+    float4 maxima[kTileRows];                // for each row, one number from each warp
+    float4 sums[kTileRows];
+  };
+
+  // The producer runs ahead by as many segments as the pipeline holds tiles of K, and each needs
+  // room for its queries.
+  ROPEWALK_INLINE static constexpr int QueryTiles(int stages) {
+    return kMla ? stages : CeilDiv(stages, 2);
+  }
+  static constexpr int Bytes(int stages) {
+    return sizeof(Exchange) + stages * KvTile::kBytes + QueryTiles(stages) * QueryTile::kBytes;
+  }
+  static constexpr int StagesWithin(int bytes) {
+    int stages = kMla ? 2 : kMaxStages;
+    while (stages > 0 && Bytes(stages) > bytes) --stages;
+    return stages;
+  }
+};
+
+struct Signals {
+  Pipeline<kMaxStages> pipeline;
+  SharedQueue<Segment> segments;
+  InputSignal inputs;
+
+  __device__ __forceinline__ void Init() {
+    pipeline.Init(kThreads);
+    segments.Init();
+    inputs.Init();
+  }
+};
+
+template <class Shape>
+struct Worker {
+  const AttentionJob& job;
+  const Plan& plan;
+  Signals& signals;
+  Shape::Exchange& exchange;
+  int index;       // in the thread block
+  int grid_index;  // in the grid
+
+  // A worker waits only for higher grid indices, and those are in blocks that the GPU started
+  // before its own.
+  __device__ __forceinline__ static Worker Of(const AttentionJob& job, const Plan& plan,
+                                              Signals* signals, char* tiles, int index, int count) {
+    return {job,
+            plan,
+            signals[index],
+            *reinterpret_cast<Shape::Exchange*>(tiles + index * plan.worker_bytes),
+            index,
+            static_cast<int>(gridDim.x - 1 - blockIdx.x) * count + index};
+  }
+
+  __device__ __forceinline__ Shape::QueryTile Queries(uint32_t segment) const {
+    const uint32_t tile = segment & Shape::QueryTiles(plan.stages) - 1;
+    return {Stage({static_cast<uint32_t>(plan.stages)}).address + tile * Shape::QueryTile::kBytes};
+  }
+  __device__ __forceinline__ Shape::KvTile Stage(PipelineState at) const {
+    return {ptx::SharedAddress(&exchange + 1) + at.stage * Shape::KvTile::kBytes};
+  }
+};
+
+}  // namespace ropewalk::cuda::decode

@@ -1,0 +1,82 @@
+#include "ropewalk/cuda/attention/descriptors.h"
+
+#include <numeric>
+
+#include "ropewalk/cuda/runtime/device.h"
+
+namespace ropewalk::cuda {
+namespace {
+
+struct Axis {
+  int64_t size;
+  int64_t stride;
+  int box;
+};
+
+// Found at run time, so that the library loads without a driver.
+auto Encoder() {
+  static const auto encode = [] {
+    void* function = nullptr;
+    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "find the tensor map encoder");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  return encode;
+}
+
+// `panels` above 1 puts them all in one box.
+TmaDescriptor Box(const void* data, DType dtype, int dim, int panels, Axis inner, Axis middle,
+                  Axis outer) {
+  const int bytes = ByteSize(dtype);
+  const int panel_width = 128 / bytes;
+  const Axis axes[] = {
+      inner, {panels > 1 ? dim / panel_width : 1, panel_width, panels}, middle, outer};
+  cuuint64_t sizes[5] = {static_cast<cuuint64_t>(panels > 1 ? panel_width : dim)};
+  cuuint64_t strides[4];
+  cuuint32_t box[5] = {static_cast<cuuint32_t>(panel_width)};
+  const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
+  TmaDescriptor tensor{};
+  for (int i = 0; i < 4; ++i) {
+    const int64_t stride = axes[i].size == 1 ? panel_width : axes[i].stride;
+    const bool aligned = (reinterpret_cast<uintptr_t>(data) | bytes * stride) % 16 == 0;
+    if (axes[i].size < 1 || stride <= 0 || stride >= int64_t{1} << 39 || !aligned) return tensor;
+    sizes[i + 1] = axes[i].size;
+    strides[i] = bytes * stride;
+    box[i + 1] = axes[i].box;
+  }
+  const CUresult result = Encoder()(
+      &tensor.map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+      const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) tensor.box_rows = inner.box * middle.box;
+  tensor.all_panels = panels > 1;
+  return tensor;
+}
+
+}  // namespace
+
+TmaDescriptor DescribeRows(const AttentionParams& p, Rows<const void> tensor, int dim, int rows) {
+  const int heads = Min(p.GroupSize(), rows);
+  if (rows % heads != 0 || p.GroupSize() % heads != 0) return {};
+  return Box(tensor.data, p.dtype, dim, 1, {p.num_qo_heads, tensor.head_stride, heads},
+             {p.num_tokens, tensor.token_stride, rows / heads}, {1, 0, 1});
+}
+
+KvDescriptors DescribePages(const AttentionParams& p, int band_rows, int panels) {
+  const PageTable& table = p.table;
+  const int rows = table.paged ? std::gcd(table.page_size, band_rows) : band_rows;
+  // The swizzle repeats every 8 rows.
+  if (rows < 8) return {};
+  const auto box = [&](const Pages<const void>& pages, int dim) {
+    const bool all_panels = rows == band_rows && dim * ByteSize(p.kv_dtype) % 128 == 0;
+    return Box(pages.data, p.kv_dtype, dim, all_panels ? panels : 1,
+               {table.page_size, pages.slot_stride, rows}, {p.num_kv_heads, pages.head_stride, 1},
+               {table.paged ? table.num_pages : 1, pages.page_stride, 1});
+  };
+  const KvDescriptors kv{box(p.k, p.qk_dim), box(p.v, p.v_dim)};
+  return kv.k.box_rows == kv.v.box_rows ? kv : KvDescriptors{};
+}
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,79 @@
+// Picks the kernels for an attention call.
+#include <utility>
+
+#include "ropewalk/cuda/attention/launchers.h"
+#include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/scratch.h"
+
+namespace ropewalk::cuda {
+namespace {
+
+// Sequences of up to this many packed rows are bound by memory, and take the decode kernel.
+constexpr int kMaxDecodeRows = 32;
+// One worker combines all splits of its unit, which is slow for many splits as wide as MLA's.
+constexpr int kMaxMlaDecodeKeys = 8192;
+
+// The host sees no lengths, so it launches both kernels, the likelier first.
+template <DType kType, int kDim>
+void RunBoth(AttentionJob job, Stream stream) {
+  const AttentionParams& p = job.params;
+  auto* primary = decode::Launch<kType, kDim>;
+  auto* secondary = sm80::Launch<kType, kDim>;
+  if (!TakesDecodeKernel(job, CeilDiv(p.num_tokens, p.num_sequences)))
+    std::swap(primary, secondary);
+  // No other thread's kernel may come between the two.
+  const Scratch held(stream);
+  primary(job, stream);
+  job.is_secondary = true;
+  secondary(job, stream);
+}
+
+template <DType kType, int kDim>
+void RunPadded(AttentionJob job, Stream stream) {
+  const AttentionParams& p = job.params;
+  // Inline RoPE and FP8 keys must pass through registers, and `wgmma` reads keys from shared
+  // memory.
+  const bool hopper = UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;
+  job.max_decode_tokens = kMaxDecodeRows / job.group.value;
+  if (kDim <= kMaxHeadDim) {
+    job.max_decode_tokens = Max(job.max_decode_tokens, 1);
+  } else if (!hopper) {
+    job.max_decode_tokens = kMaxCount;
+  }
+  // Hopper's kernel runs MLA on `wgmma`, which a sequence must get in any batch.
+  if (hopper && kDim > kMaxHeadDim) {
+    job.max_decode_keys = kMaxMlaDecodeKeys;
+    return sm90::Launch<kType, kDim>(job, stream);
+  }
+  if (TakesDecodeKernel(job, p.q_indptr ? p.num_tokens : 1))
+    return decode::Launch<kType, kDim>(job, stream);
+  if (hopper && kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128)
+    return sm90::Launch<kType, 192>(job, stream);
+  if (hopper) return sm90::Launch<kType, kDim>(job, stream);
+  if constexpr (kDim <= kMaxHeadDim) RunBoth<kType, kDim>(job, stream);
+}
+
+template <DType kType>
+void RunTyped(const AttentionJob& job, Stream stream) {
+  const int dim = Max(job.params.qk_dim, job.params.v_dim);
+  if (dim <= 64) return RunPadded<kType, 64>(job, stream);
+  if (dim <= 128) return RunPadded<kType, 128>(job, stream);
+  if (dim <= kMaxHeadDim) return RunPadded<kType, kMaxHeadDim>(job, stream);
+  RunPadded<kType, kMaxLatentKeyDim>(job, stream);
+}
+
+}  // namespace
+
+void Run(const AttentionParams& params, Stream stream) {
+  if (params.num_tokens == 0 || params.num_sequences == 0 || params.num_qo_heads == 0) return;
+  DeviceScope scope(stream.device);
+  AttentionJob job{params, ScoreRule::Of(params), Divisor::Of(params.GroupSize())};
+  Rotation& rotation = job.params.rotation;
+  if (rotation.dim > 0)
+    rotation.turns = DeviceTurns(rotation.turns, rotation.dim / 2, stream.device);
+  if (params.dtype == DType::kFloat32) return LaunchFloat32(job, stream);
+  if (params.dtype == DType::kFloat16) return RunTyped<DType::kFloat16>(job, stream);
+  RunTyped<DType::kBFloat16>(job, stream);
+}
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,52 @@
+// What every attention kernel is given, and which kernel serves which sequence.
+#pragma once
+
+#include <cstdint>
+
+#include "ropewalk/core/mask.h"
+#include "ropewalk/cuda/primitives/divisor.h"
+
+namespace ropewalk::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+// How a dot product becomes a base-2 logit: score = Shape(dot), logit = score * scale_log2.
+struct ScoreRule {
+  // Without it a score is the dot product itself, which saves a multiplication for each.
+  bool shaped = false;
+  float factor = 1.0f;
+  float cap = 0.0f;
+  float scale_log2 = 1.0f;  // positive
+
+  static ScoreRule Of(const AttentionParams& p) {
+    const float scale = p.sm_scale * p.k_scale;
+    if (p.soft_cap > 0) return {true, 2 * kLog2E * scale / p.soft_cap, p.soft_cap, kLog2E};
+    if (scale < 1e-30f) return {true, scale, 0.0f, kLog2E};
+    return {false, 1.0f, 0.0f, scale * kLog2E};
+  }
+};
+
+// PackGQA: the query heads that share a KV head are rows of one tile. Packed row r of a sequence is
+// head r % group of token r / group.
+struct AttentionJob {
+  AttentionParams params;  // `rotation.turns` is in device memory
+  ScoreRule scores;
+  Divisor group;
+  int32_t max_decode_tokens = 0;
+  int32_t max_decode_keys = kMaxCount;
+  // Two kernels may share a call. They write different rows, so PDL's secondary need not wait.
+  bool is_secondary = false;
+};
+
+// The host sees no lengths, but no sequence has more keys in the table than this.
+inline int32_t MostKeys(const PageTable& table) {
+  const int64_t pages = table.paged ? table.page_ids.size : 1;
+  return static_cast<int32_t>(Min<int64_t>(pages * table.page_size, kMaxCount));
+}
+
+// The choice looks at the sequence alone, so its bits do not depend on the batch.
+ROPEWALK_INLINE bool TakesDecodeKernel(const AttentionJob& job, int tokens, int keys = 0) {
+  return tokens <= job.max_decode_tokens && keys <= job.max_decode_keys;
+}
+
+}  // namespace ropewalk::cuda

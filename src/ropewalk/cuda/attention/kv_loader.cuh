@@ -1,0 +1,206 @@
+// How a producer warp loads tiles of K or V from pages: by TMA wherever a box fits in a page, and
+// by `cp.async` gathers elsewhere.
+#pragma once
+
+#include "ropewalk/cuda/attention/addressing.cuh"
+#include "ropewalk/cuda/attention/descriptors.h"
+#include "ropewalk/cuda/primitives/tile.cuh"
+#include "ropewalk/cuda/ptx/tma.cuh"
+
+namespace ropewalk::cuda {
+
+// The keys of one KV head that a work tile or a decode segment reads.
+struct KeyStream {
+  Sequence sequence;
+  int kv_head;
+  int first_key;    // of the first tile; where a box begins in the page list, so maybe below 0
+  int key_tiles;    // at least 1; 0 when the work has run out
+  KeyRange loaded;  // keys outside are masked from all rows, and may hold anything
+};
+
+template <int kAlignment>
+__device__ __forceinline__ int AlignKeyDown(const Sequence& sequence, int key) {
+  return key - static_cast<uint32_t>(key + sequence.keys.gap) % kAlignment;
+}
+
+// For tiles that the tensor cores read straight from shared memory.
+__device__ __forceinline__ void FinishGather() {
+  ptx::CommitCopies();
+  ptx::WaitCopies<0>();
+  ptx::FenceAsyncProxy();
+  __syncwarp();
+}
+
+// Walks a stream's tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
+// that are not loaded become zeros; otherwise their rows hold anything.
+template <class Tile, int kElementBytes, bool kZeroFill>
+class KvLoader {
+  static constexpr int kKeys = Tile::kRows;
+
+ public:
+  __device__ __forceinline__ KvLoader(const AttentionParams& p, const KeyStream& stream,
+                                      int box_rows)
+      : p_(p), stream_(stream), box_rows_(ptx::kHopper ? box_rows : 0), shift_(Shift(box_rows_)) {
+    Restart();
+  }
+
+  __device__ __forceinline__ void Restart() {
+    key_ = stream_.first_key;
+    lane_ = 0;
+    LookUp();
+  }
+
+  // Best called before the wait for a free stage, which then hides the load of the page ids.
+  __device__ __forceinline__ void NextTile() {
+    key_ += kKeys;
+    if ((lane_ += Boxes()) < 32) return;
+    lane_ = 0;
+    LookUp();
+  }
+
+  // The page of this lane's box as it was looked up, and as the table names it now.
+  __device__ __forceinline__ int Page() const { return slot_.page; }
+  __device__ __forceinline__ int PageNow() const {
+    return p_.table.paged && by_tma_ >> Lane() & 1 ? p_.table.page_ids.Low(listed_) : slot_.page;
+  }
+
+  // Calls `copy(offset in the tile, coordinates)` for each of this block's boxes, in the box's
+  // lane. The blocks of a cluster alternate, and multicast what they load.
+  template <class Copy>
+  __device__ __forceinline__ void ForEachBox(const TmaDescriptor& tensor, int cluster_size,
+                                             Copy copy) const {
+    const uint32_t box = Lane() - lane_;
+    if (box < Boxes() && by_tma_ >> Lane() & 1 && ((box ^ blockIdx.x) & cluster_size - 1) == 0) {
+#pragma unroll 1
+      for (int panel = 0; panel < (tensor.all_panels ? 1 : Tile::kPanels); ++panel) {
+        if constexpr (ptx::kHopper)
+          copy(Tile::RowOffset(box << shift_) + panel * Tile::kPanelBytes,
+               int4{panel * kPanelWidth / kElementBytes, slot_.index, stream_.kv_head, slot_.page});
+      }
+    }
+  }
+
+  // Starts the tile on its way to L2.
+  __device__ __forceinline__ void Prefetch(const TmaDescriptor& tensor,
+                                           int cluster_size = 1) const {
+    ForEachBox(tensor, cluster_size, [&](uint32_t, int4 at) { ptx::TmaPrefetch(tensor.map, at); });
+  }
+
+  // Fills a tile that warps read with ordinary loads.
+  __device__ __forceinline__ void Load(Tile tile, const TmaDescriptor& tensor,
+                                       const Pages<const void>& pages, const Rows<const void>& own,
+                                       int dim, ptx::Barrier& full,
+                                       ptx::CacheHint cache_hint) const {
+    ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
+      ptx::TmaLoad(tile.address + offset, tensor.map, at, full, cache_hint);
+    });
+    if (OfTile(gathered_)) {
+      Gather(tile, pages, own, dim);
+      full.AwaitCopies();
+      __syncwarp();
+    }
+    Announce(full);
+  }
+
+  // Fills a tile that `wgmma` reads, in each block of the cluster.
+  __device__ __forceinline__ void LoadForCluster(Tile tile, const TmaDescriptor& tensor,
+                                                 const Pages<const void>& pages, int dim,
+                                                 ptx::Barrier& full, int cluster_size) const {
+    if (cluster_size == 1) {
+      ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
+        ptx::TmaLoad(tile.address + offset, tensor.map, at, full, ptx::CacheHint::kEvictNormal);
+      });
+    } else {
+      ForEachBox(tensor, 2, [&](uint32_t offset, int4 at) {
+        ptx::TmaLoadMulticast(tile.address + offset, tensor.map, at, full);
+      });
+    }
+    if (OfTile(gathered_)) {
+      Gather(tile, pages, {}, dim);
+      FinishGather();
+    }
+    Announce(full);
+  }
+
+ private:
+  __device__ __forceinline__ static int Shift(int box_rows) {
+    return box_rows ? __ffs(box_rows) - 1 : 4;
+  }
+  __device__ __forceinline__ int Boxes() const { return kKeys >> shift_; }
+  __device__ __forceinline__ unsigned OfTile(unsigned boxes) const {
+    return boxes >> lane_ & (1u << Boxes()) - 1;
+  }
+
+  __device__ __forceinline__ void LookUp() {
+    const KeyList keys = stream_.sequence.keys;
+    const int begin = key_ + (Lane() << shift_), end = begin + (1 << shift_);
+    const KeyRange used{max(begin, stream_.loaded.begin), min(end, stream_.loaded.end)};
+    const bool unused = used.begin >= used.end;
+    const bool straight = (keys.gap == 0 || used.begin >= keys.sink_tokens) &&
+                          used.end <= ListedKeys(p_, stream_.sequence);
+    const bool copied =
+        box_rows_ && !unused && straight && (!kZeroFill || used.end - used.begin == end - begin);
+    // A box outside the tensor gives zeros.
+    const bool zeroed = box_rows_ && unused && kZeroFill;
+    slot_ = {0, -kKeys};
+    if (copied) {
+      slot_ = ListedSlot(p_.table, keys, used.begin);
+      slot_.index -= used.begin - begin;
+      listed_ = slot_.page;
+      if (p_.table.paged) slot_.page = PageAt(p_.table, listed_);
+    }
+    by_tma_ = __ballot_sync(kAllLanes, copied || zeroed);
+    gathered_ = __ballot_sync(kAllLanes, !copied && !zeroed && (kZeroFill || !unused));
+  }
+
+  __device__ __forceinline__ void Announce(ptx::Barrier& full) const {
+    if (Lane() == 0)
+      full.ArriveExpecting((__popc(OfTile(by_tma_)) << shift_) * kPanelWidth * Tile::kPanels);
+  }
+
+  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages,
+                                         const Rows<const void>& own, int dim) const {
+    // FP8 rows may be aligned to 8 bytes only.
+    const bool narrow =
+        kElementBytes == 1 && (reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride |
+                               pages.head_stride | pages.slot_stride |
+                               dim) % kChunkBytes !=
+                                  0;
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += 32) {
+      const unsigned wanted =
+          __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
+      if (!wanted) continue;
+      const int key = key_ + first + Lane();
+      const Sequence& sequence = stream_.sequence;
+      const char* source = nullptr;
+      if (own && key == sequence.keys.size - 1) {
+        source = RowSource(own, sequence.queries.begin, stream_.kv_head);
+      } else if (stream_.loaded.Holds(key)) {
+        source =
+            SlotSource(pages, Locate(p_.table, sequence.keys, key), stream_.kv_head, kElementBytes);
+      }
+#pragma unroll 1
+      for (int row = 0; row < 32; row += 8) {
+        if (!(wanted >> row & 1)) continue;
+        if (narrow) {
+          GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row);
+        } else {
+          GatherRows<8>(tile, first + row, source, kElementBytes * dim, row);
+        }
+      }
+    }
+  }
+
+  const AttentionParams& p_;
+  const KeyStream& stream_;
+  const int box_rows_;
+  const int shift_;  // from boxes to rows
+  int key_;          // the tile's first
+  int lane_;         // that holds the tile's first box
+  Slot slot_;
+  int listed_;  // where the page's id is
+  unsigned by_tma_, gathered_;
+};
+
+}  // namespace ropewalk::cuda

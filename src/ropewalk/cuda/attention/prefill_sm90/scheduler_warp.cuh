@@ -1,0 +1,64 @@
+// The warp of the Hopper prefill that runs the tile scheduler and queues work tiles for the others.
+#pragma once
+
+#include "ropewalk/cuda/attention/prefill_sm90/producer.cuh"
+
+namespace ropewalk::cuda::sm90 {
+
+// Broadcasts the next tile index across the cluster.
+__device__ __forceinline__ uint32_t BroadcastTileIndex(SharedQueue<uint32_t>& tile_indices,
+                                                       uint32_t use, uint32_t fetched,
+                                                       int cluster_size) {
+  const uint32_t index = use % tile_indices.kCapacity;
+  if (ClusterRank(cluster_size) == 0) {
+    if (cluster_size > 1 && Lane() == 0)
+      tile_indices.ready[index].Send(1, tile_indices.values + index, fetched);
+    return __shfl_sync(kAllLanes, fetched, 0);
+  }
+  if (Lane() == 0) tile_indices.ready[index].ArriveExpecting(sizeof(fetched));
+  return tile_indices.Read(use);
+}
+
+template <class Layout>
+__device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& shared) {
+  // The last cluster sets this bit of the tile index counter, and the GPU starts blocks in order.
+  constexpr uint32_t kAllStarted = 1u << 31;
+  const int cluster_size = launch.scheduler.cluster_size;
+  const bool fetches = Lane() == 0 && ClusterRank(cluster_size) == 0;
+  const bool last_cluster = blockIdx.x + cluster_size >= gridDim.x;
+  TileScheduler<Layout::kKeys, Layout::kSplitKv> scheduler(launch.job, launch.scheduler);
+  uint32_t tile_index = scheduler.FirstTileIndex();
+  bool speculating = shared.workers[0].inputs.HasTimeToSpeculate(launch.job);
+#pragma unroll 1
+  for (uint32_t count = 0;;) {
+    const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
+    if (speculating) {
+      // The previous kernel may still run, so this only warms the caches.
+      if (work.key_tiles > 0)
+        ForEachQueryBox<Layout::QueryTile::kPanels>(
+            launch, work, [&](int, int4 at) { ptx::TmaPrefetch(launch.q.map, at); });
+      scheduler.Rewind();
+      AwaitInputs(launch.job);
+      speculating = false;
+      continue;
+    }
+    if (Lane() == 0 && work.key_tiles == 0)
+      shared.ending = {scheduler.ParallelUnits(), last_cluster || tile_index >= kAllStarted};
+    if (Lane() == 0 && work.parallel.splits > 0 && work.parallel.unit >= 0)
+      launch.splits.units[work.parallel.unit] = work;
+    shared.work_tiles.Write(count, work);
+    if (fetches && last_cluster && count == 0 && launch.scheduler.parallel_partials > 0) {
+      atomicOr(launch.scheduler.counters, kAllStarted);
+      ptx::FenceAcrossBlocks();
+    }
+    if (work.key_tiles == 0) break;
+    // The next index is fetched as late as its latency allows, so that it goes to the block that
+    // really is free first.
+    if (ClusterRank(cluster_size) == 0) shared.work_ending.Wait(count & 1);
+    if (fetches) tile_index = scheduler.FetchTileIndex();
+    tile_index = BroadcastTileIndex(shared.tile_indices, count++, tile_index, cluster_size);
+  }
+  if (fetches) scheduler.Leave();
+}
+
+}  // namespace ropewalk::cuda::sm90

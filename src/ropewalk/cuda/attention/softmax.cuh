@@ -1,0 +1,191 @@
+// Online softmax (Milakov and Gimelshein), as FlashAttention uses it. A row keeps a running maximum
+// and a running sum, takes its keys a tile at a time, and rescales its output when the maximum
+// rises. Two such states merge, which is all that a split-KV combine needs.
+#pragma once
+
+#include <cmath>
+
+#include "ropewalk/cuda/attention/job.h"
+#include "ropewalk/cuda/primitives/elements.cuh"
+#include "ropewalk/cuda/ptx/math.cuh"
+
+namespace ropewalk::cuda {
+
+// The score of a key that a row does not see.
+inline constexpr float kMasked = -INFINITY;
+
+// Turns dot products into scores. The hardware's tanh has too few bits for caps near 50.
+template <int kCount>
+__device__ __forceinline__ void ShapeScores(const ScoreRule& rule, float (&dots)[kCount]) {
+  if (__builtin_expect(!rule.shaped, true)) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(dots[i], rule.factor);
+  if (rule.cap == 0.0f) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    dots[i] = __fmaf_rn(-2.0f * rule.cap, ptx::Reciprocal(ptx::Exp2(dots[i]) + 1.0f), rule.cap);
+  }
+}
+
+// The weight of `score` when `row_max` weighs 1. Masked scores weigh 0 against any maximum.
+__device__ __forceinline__ float Weight(float score, float row_max, float scale_log2) {
+  return ptx::Exp2(__fmul_rn(score - (row_max == kMasked ? 0.0f : row_max), scale_log2));
+}
+
+// Roundings are spelled out, so that the compiler cannot fuse two copies of this differently.
+struct Softmax {
+  float row_max = kMasked;  // weighs 1; may lag behind the true maximum
+  float sum = 0.0f;
+
+  // Returns what earlier weights must be multiplied by. Conditional rescaling, as in
+  // FlashAttention-4: until a weight would pass 2^kSlack the maximum stays, and the factor is
+  // exactly 1.
+  template <int kSlack = 0>
+  __device__ __forceinline__ float UpdateMax(float tile_max, float scale_log2) {
+    const bool raise = __fmul_rn(tile_max - row_max, scale_log2) > kSlack;
+    const float factor = raise ? ptx::Exp2(__fmul_rn(row_max - tile_max, scale_log2)) : 1.0f;
+    row_max = raise ? tile_max : row_max;
+    sum = __fmul_rn(sum, factor);
+    return factor;
+  }
+
+  struct Blend {
+    float own, other;
+    __device__ __forceinline__ float operator()(float a, float b) const {
+      return __fmaf_rn(a, own, __fmul_rn(b, other));
+    }
+  };
+
+  // Takes in the softmax of other keys, and returns how to join the two weighted sums of values.
+  __device__ __forceinline__ Blend Merge(const Softmax& other, float scale_log2) {
+    const float maximum = fmaxf(row_max, other.row_max);
+    const Blend blend{Weight(row_max, maximum, scale_log2),
+                      Weight(other.row_max, maximum, scale_log2)};
+    row_max = maximum;
+    sum = blend(sum, other.sum);
+    return blend;
+  }
+
+  __device__ __forceinline__ float Lse(float scale_log2) const {
+    return sum == 0.0f ? kMasked : __fmaf_rn(row_max, scale_log2, ptx::Log2(sum));
+  }
+};
+
+// The online softmax of a lane's two rows in the MMA accumulator layout. Each lane sums its own
+// columns; the lanes of a row are added at the end. A row's maximum rises only when a weight would
+// pass 2^kSlack, so most tiles need no search for their largest score.
+struct RowSoftmax {
+  static constexpr int kSlack = 8;
+  // One fused step makes an exponent, unless the bias is too large to be rounded harmlessly.
+  static constexpr float kLargestBias = 256.0f;
+
+  Softmax rows[2];
+
+  // Turns scores into weights, and returns what the earlier output must be multiplied by.
+  template <int kCount>
+  __device__ __forceinline__ float2 Take(float (&scores)[kCount], float scale_log2) {
+    float factors[2], biases[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float maxima[4];
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        const float score = scores[i / 2 * 4 + 2 * row + i % 2];
+        maxima[i % 4] = i < 4 ? score : fmaxf(maxima[i % 4], score);
+      }
+      float maximum = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3]));
+      maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
+      maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 2));
+      factors[row] = rows[row].UpdateMax<kSlack>(maximum, scale_log2);
+      biases[row] = rows[row].row_max == kMasked ? 0.0f : __fmul_rn(rows[row].row_max, scale_log2);
+    }
+    if (__builtin_expect(
+            __any_sync(kAllLanes, fmaxf(fabsf(biases[0]), fabsf(biases[1])) > kLargestBias),
+            false)) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const bool large = fabsf(biases[row]) > kLargestBias;
+#pragma unroll
+        for (int i = 0; i < kCount / 2; ++i)
+          scores[i / 2 * 4 + 2 * row + i % 2] -= large ? rows[row].row_max : 0.0f;
+        biases[row] = large ? 0.0f : biases[row];
+      }
+    }
+    TileSums tile_sums{{biases[0], biases[1]}, scale_log2};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = tile_sums.Weigh(scores[i], i);
+    Add(tile_sums);
+    return {factors[0], factors[1]};
+  }
+
+  struct TileSums {
+    float biases[2];
+    float scale_log2;
+    float sums[2];
+
+    __device__ __forceinline__ float Weigh(float score, int i) {
+      const int row = i / 2 % 2;
+      const float weight = ptx::Exp2(__fmaf_rn(score, scale_log2, -biases[row]));
+      sums[row] = i == 2 * row ? weight : sums[row] + weight;
+      return weight;
+    }
+  };
+
+  // For weighing a tile against the present maxima. If Accept agrees, the weights have the bits
+  // that Take would give.
+  __device__ __forceinline__ TileSums Attempt(float scale_log2) const {
+    return {{__fmul_rn(rows[0].row_max, scale_log2), __fmul_rn(rows[1].row_max, scale_log2)},
+            scale_log2};
+  }
+
+  __device__ __forceinline__ bool Accept(const TileSums& tile_sums) {
+    const bool too_heavy = fmaxf(tile_sums.sums[0], tile_sums.sums[1]) > 1 << (kSlack - 1);
+    if (__any_sync(kAllLanes, too_heavy || fmaxf(fabsf(tile_sums.biases[0]),
+                                                 fabsf(tile_sums.biases[1])) > kLargestBias))
+      return false;
+    Add(tile_sums);
+    return true;
+  }
+
+ private:
+  __device__ __forceinline__ void Add(const TileSums& tile_sums) {
+    rows[0].sum += tile_sums.sums[0];
+    rows[1].sum += tile_sums.sums[1];
+  }
+};
+
+template <int kCount>
+__device__ __forceinline__ void Rescale(float (&out)[kCount], float2 factors) {
+  if (__all_sync(kAllLanes, factors.x == 1.0f && factors.y == 1.0f)) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) out[i] *= i / 2 % 2 ? factors.y : factors.x;
+}
+
+// The weights of each 16 keys, as the left operand of a product.
+template <class T, int kSteps>
+__device__ __forceinline__ void PackWeights(uint32_t (&packed)[kSteps][4],
+                                            const float (&weights)[8 * kSteps]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i)
+    packed[i / 4][i % 4] = Pack<T>(weights[2 * i], weights[2 * i + 1]);
+}
+
+struct RowResult {
+  float factor;  // for the weighted sum of values
+  float lse;
+};
+
+template <class HeadOf>
+__device__ __forceinline__ RowResult FinishRow(const AttentionJob& job, Softmax row,
+                                               HeadOf head_of) {
+  float factor = job.params.v_scale;
+  float scale_log2 = job.scores.scale_log2;
+  if (__builtin_expect(job.params.sinks != nullptr, false)) {
+    row.row_max = __fmul_rn(row.row_max, scale_log2);
+    scale_log2 = 1.0f;
+    factor *= row.Merge({__fmul_rn(job.params.sinks[head_of()], kLog2E), 1.0f}, scale_log2).own;
+  }
+  return {row.sum == 0.0f ? 0.0f : factor * ptx::Reciprocal(row.sum), row.Lse(scale_log2)};
+}
+
+}  // namespace ropewalk::cuda

@@ -1,0 +1,43 @@
+// CUDA errors, the current device, and what is known about it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "ropewalk/cuda/backend.h"
+
+namespace ropewalk::cuda {
+
+// Throws std::runtime_error.
+void Check(cudaError_t status, const char* action);
+
+// Makes a device current until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_;
+  int previous_;
+};
+
+// What a block can have on the smallest GPUs that run the portable kernels.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
+
+struct DeviceProperties {
+  int major = 0;
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  int l2_bytes = 0;
+};
+
+const DeviceProperties& PropertiesOf(int device);
+
+// ROPEWALK_CUDA_PATH=sm80 makes any GPU run what the smallest do, in as little shared memory.
+bool UsesHopperPath(int device);
+
+inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+}  // namespace ropewalk::cuda
