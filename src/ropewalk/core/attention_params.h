@@ -19,6 +19,27 @@ struct Positions {
   bool keys_include_queries = true;
 };
 
+// Added to the scores, after any cap. A stride of 0 broadcasts.
+struct Bias {
+  const void* data = nullptr;
+  bool is_bool = false;  // one byte each, and false masks the key
+  DType dtype = DType::kFloat32;
+  // Query heads beyond these count as further sequences: [B, H, S, D] is one sequence of B * H
+  // heads.
+  int32_t num_heads = 1;
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+  int64_t key_stride = 0;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  // Of the row's first key.
+  ROPEWALK_INLINE int64_t Offset(int sequence, int head, int row) const {
+    return (sequence + head / num_heads) * sequence_stride + head % num_heads * head_stride +
+           row * row_stride;
+  }
+};
+
 struct Mask {
   bool causal = false;
   int32_t window = 0;  // hides keys this far back or further; 0 for none
@@ -63,6 +84,7 @@ struct AttentionParams {
   Mask mask;
   Positions positions;
   Rotation rotation;  // inline RoPE, applied to q and k as they are read; not with FP8 or MLA
+  Bias bias;  // optional; not with MLA or own keys. The caller vouches that it covers every length
 
   ROPEWALK_INLINE int32_t GroupSize() const { return num_qo_heads / num_kv_heads; }
 };

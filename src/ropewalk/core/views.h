@@ -30,6 +30,15 @@ struct Indices {
   }
 };
 
+// [rows, features].
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t row_stride = 0;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+};
+
 // [tokens, heads, features], or [tokens, heads] of scalars.
 template <class T>
 struct Rows {

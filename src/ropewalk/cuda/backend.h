@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "ropewalk/core/attention_params.h"
+#include "ropewalk/core/layer_params.h"
 #include "ropewalk/core/merge_params.h"
 #include "ropewalk/core/rope_params.h"
+#include "ropewalk/core/sample_params.h"
 #include "ropewalk/core/slot_params.h"
 
 namespace ropewalk::cuda {
@@ -28,6 +30,14 @@ void Run(const MergeParams& params, Stream stream);
 void Run(const CopyPageParams& params, Stream stream);
 void Run(const MoveSlotsParams& params, Stream stream);
 void Run(const GatherSlotsParams& params, Stream stream);
+void Run(const NormParams& params, Stream stream);
+void Run(const GateParams& params, Stream stream);
+void Run(const LinearParams& params, Stream stream);
+void Run(const SampleParams& params, Stream stream);
+
+// At least `count` of the numbers 0, 1, 2 and so on, in device memory that is never freed. With a
+// stride they are the indptr of sequences of one length.
+const int32_t* Iota(int32_t count, Stream stream);
 
 // Makes later work on `stream` wait for what `earlier` holds now.
 void OrderAfter(Stream stream, Stream earlier);
