@@ -64,7 +64,7 @@ def compiled_library(
 def _key(config: DecoderConfig, target: Target) -> str:
     key = hashlib.sha256(repr((config, target, tvm.__version__)).encode())
     models = Path(__file__).parent
-    for source in sorted([*models.rglob("*.py"), *models.parent.glob("relax*.py")]):
+    for source in sorted([*models.rglob("*.py"), *models.parent.glob("relax/*.py")]):
         key.update(source.read_bytes())
     return f"{config.family}-{key.hexdigest()[:24]}"
 

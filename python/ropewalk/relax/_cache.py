@@ -1,4 +1,4 @@
-"""ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``. Needs TVM's compiler."""
+"""ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``."""
 
 import contextlib
 import logging
@@ -11,11 +11,9 @@ from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm import kv_cache
 
-from . import _cache_settings, _library, _scale
+from .. import _cache_settings, _library, _scale
 
-__all__ = ["PagedKVCache", "use"]
-
-_logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__package__)
 
 
 class PagedKVCache(kv_cache.PagedKVCache):
