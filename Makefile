@@ -61,7 +61,7 @@ sanitize: $(BUILD)/for-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 ROPEWALK_FUZZ_ROUNDS=10000 \
 		ROPEWALK_LIBRARY=build/sanitize/libropewalk.so \
-		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/test_malformed_calls.py
+		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/kernels/test_malformed_calls.py
 
 clean:
 	rm -rf build dist

@@ -19,7 +19,7 @@ from ropewalk._cli import main
 
 pytestmark = pytest.mark.compiler
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples"
 
 

@@ -1,6 +1,6 @@
 """Hypothesis drives KVCache beside the dense model, in a pool so small that it is often full.
 
-For a long run: ROPEWALK_TEST_OPERATIONS=100000 pytest -s tests/python/test_cache_state_machine.py
+For a long run, set ROPEWALK_TEST_OPERATIONS=100000 and give pytest -s.
 """
 
 import collections

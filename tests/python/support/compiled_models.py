@@ -1,6 +1,6 @@
 """Compile the models of test_compiled_models.py, for a GPU host that has no TVM compiler.
 
-    python tests/python/compiled_models.py FOLDER [--arch sm_90]          # here; needs no GPU
+    python tests/python/support/compiled_models.py FOLDER [--arch sm_90]  # here; needs no GPU
     ROPEWALK_TEST_ARTIFACTS=FOLDER pytest tests/python -m cuda            # there
 
 Beside each model lies what transformers computes from its checkpoint, so the host needs no second

@@ -15,7 +15,7 @@ import pytest
 import ropewalk
 from ropewalk import _library
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TVM = Path(util.find_spec("tvm").origin).parent
 TVM_FFI = Path(util.find_spec("tvm_ffi").origin).parent
 
@@ -159,7 +159,9 @@ def test_without_a_device_it_says_why_and_never_falls_back():
         assert pages.memory.changed().size == 0
         print(json.dumps([str(error), ropewalk._library.info()["cuda"]]))
     """
-    result = run_python(script, first_on_path=Path(__file__).parent, CUDA_VISIBLE_DEVICES="")
+    result = run_python(
+        script, first_on_path=ROOT / "tests/python/support", CUDA_VISIBLE_DEVICES=""
+    )
     error, cuda = json.loads(result.stdout)
     assert error.startswith("ropewalk.copy_page: ")
     assert cuda["devices"] == [] and cuda["problem"]
