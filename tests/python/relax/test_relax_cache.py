@@ -85,13 +85,18 @@ def ours(t, **changes):
     return lambda **sizes: ropewalk.relax.PagedKVCache(**sizes, **keywords(t, **changes))
 
 
-def load(t, module):
-    return t.relax.VirtualMachine(t.tvm.compile(module, "llvm"), t.tvm.cpu())
+def load(t, module, device):
+    place = t.tvm.device(device)
+    if device == "cpu":
+        return t.relax.VirtualMachine(t.tvm.compile(module, "llvm"), place)
+    target = t.tvm.target.Target.from_device(place)
+    executable = t.tvm.compile(module, target, relax_pipeline=t.relax.get_default_pipeline(target))
+    return t.relax.VirtualMachine(executable, place)
 
 
-def checked_cache(vm, route="handle", **settings):
+def checked_cache(vm, device, route="handle", **settings):
     sizes = [Shape([(SMALL | settings).get(name, 0)]) for name in SIZES_AND_FLAG]
-    return CheckedCache("cpu", route, raw=vm["create"](*sizes), **settings)
+    return CheckedCache(device, route, raw=vm["create"](*sizes), **settings)
 
 
 def call(vm, name, checked, *inputs):
@@ -112,7 +117,7 @@ def test_the_constructor_and_methods_are_tvms(t):
 
 
 @pytest.mark.parametrize("through_use", [False, True])
-def test_each_layer_has_its_own_scale(t, through_use):
+def test_each_layer_has_its_own_scale(t, device, through_use):
     def attend(self, qkv, cache):
         return (
             cache.attention_with_fused_qkv(0, qkv, 4, t.tvm.tirx.const(0.25, "float64")),
@@ -123,8 +128,8 @@ def test_each_layer_has_its_own_scale(t, through_use):
         argument_type = t.kv_cache.PagedKVCache if through_use else None
         module = export(t, ours(t), argument_type, attend=(attend, {"qkv": (8, 16)}))
     assert not any(isinstance(f, t.tvm.tirx.PrimFunc) for f in module.functions.values())
-    vm = load(t, module)
-    checked = checked_cache(vm, rope_mode="normal", page_size=32)
+    vm = load(t, module, device)
+    checked = checked_cache(vm, device, rope_mode="normal", page_size=32)
     checked.add(0)
     for length in [40, 7, 1]:
         qkv = normal(checked.rng, (length, 8, 16), "float32")
@@ -136,15 +141,15 @@ def test_each_layer_has_its_own_scale(t, through_use):
 
 
 @pytest.mark.parametrize("unused", [-1, 0])
-def test_a_model_without_rope_may_pass_placeholders(t, unused):
+def test_a_model_without_rope_may_pass_placeholders(t, device, unused):
     """MLC's GPT-2 passes -1."""
     rope = {"rope_mode": 0, "rope_scale": unused, "rope_theta": unused, "rotary_dim": unused}
-    checked = checked_cache(load(t, export(t, ours(t, target="llvm", **rope))))
+    checked = checked_cache(load(t, export(t, ours(t, target="llvm", **rope)), device), device)
     checked.start(0, 20)
     checked.check_everything()
 
 
-def test_the_extra_keywords_and_run_time_sizes_arrive(t):
+def test_the_extra_keywords_and_run_time_sizes_arrive(t, device):
     extra = {
         "attn_kind": ["mha_sliding", "mha"],
         "layer_sliding_window_size": 6,
@@ -155,8 +160,10 @@ def test_the_extra_keywords_and_run_time_sizes_arrive(t):
         "rope_scaling": {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 8},
         "rope_scaling_length": 50,
     }
-    vm = load(t, export(t, ours(t, **extra)))
-    checked = checked_cache(vm, rope_mode="normal", page_size=5, max_total_seq_len=100, **extra)
+    vm = load(t, export(t, ours(t, **extra)), device)
+    checked = checked_cache(
+        vm, device, rope_mode="normal", page_size=5, max_total_seq_len=100, **extra
+    )
     assert checked.total_pages == 21
     checked.start(0, 30)
     checked.check_everything()
@@ -164,7 +171,7 @@ def test_the_extra_keywords_and_run_time_sizes_arrive(t):
 
 @pytest.mark.parametrize("capacity", [64, 512])
 @pytest.mark.parametrize("windows", [False, True])
-def test_longrope_takes_tvms_factor_tensor(t, capacity, windows):
+def test_longrope_takes_tvms_factor_tensor(t, device, capacity, windows):
     long, short = np.linspace(2, 9, 8, dtype="float32"), np.linspace(1, 2, 8, dtype="float32")
     scaling = {
         "rope_type": "longrope",
@@ -172,9 +179,10 @@ def test_longrope_takes_tvms_factor_tensor(t, capacity, windows):
         "original_max_position_embeddings": 64,
     }
     factors = t.relax.const(np.concatenate([long, short]))
-    vm = load(t, export(t, ours(t, rope_scaling=scaling, rope_ext_factors=factors)))
+    vm = load(t, export(t, ours(t, rope_scaling=scaling, rope_ext_factors=factors)), device)
     checked = checked_cache(
         vm,
+        device,
         rope_mode="normal",
         max_total_seq_len=capacity,
         support_sliding_window=windows,
@@ -184,15 +192,15 @@ def test_longrope_takes_tvms_factor_tensor(t, capacity, windows):
     checked.check_everything()
 
 
-def test_yarn_with_tvms_own_key(t):
+def test_yarn_with_tvms_own_key(t, device):
     scaling = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
     given = scaling | {"beta_fast": 32, "beta_slow": 1, "inv_theta_log_scale": 0.054}
-    vm = load(t, export(t, ours(t, rope_scaling=given)))
-    checked_cache(vm, rope_mode="normal", rope_scaling=scaling).start(0, 30)
+    vm = load(t, export(t, ours(t, rope_scaling=given)), device)
+    checked_cache(vm, device, rope_mode="normal", rope_scaling=scaling).start(0, 30)
 
 
 @pytest.mark.parametrize("through_use", [False, True])
-def test_calls_without_split_rotary_know_their_layer(t, through_use):
+def test_calls_without_split_rotary_know_their_layer(t, device, through_use):
     def attend(self, q, k, v, cache):
         shared = cache.attention_with_shared_kv(0, q, k, v, 0.25)
         return shared, *cache.self_attention(0, q, k, v, 0.25)
@@ -205,8 +213,8 @@ def test_calls_without_split_rotary_know_their_layer(t, through_use):
             module = export(t, make_cache, t.kv_cache.PagedKVCache, attend=function)
     else:
         module = export(t, make_cache, attend=function)
-    vm = load(t, module)
-    checked = checked_cache(vm, **settings)
+    vm = load(t, module, device)
+    checked = checked_cache(vm, device, **settings)
 
     def compare(layer, q, k, v, expected):
         if layer == 0:
@@ -219,7 +227,7 @@ def test_calls_without_split_rotary_know_their_layer(t, through_use):
         checked.step({0: length}, after_layer=compare)
 
 
-def test_mla_decode_on_the_cpu(t):
+def test_mla_decode(t, device):
     def decode(self, q, kv, cache):
         cache = cache.append_mla_kv(0, kv)
         assert isinstance(cache, ropewalk.relax.PagedKVCache)
@@ -230,13 +238,13 @@ def test_mla_decode_on_the_cpu(t):
     originals = {"mla_original_qk_head_dim": 192, "mla_original_v_head_dim": 128}
     one_layer = {"num_hidden_layers": 1, "layer_partition": t.relax.ShapeExpr([0, 1])}
     make_cache = ours(t, attn_kind="mla", rope_mode=0, **sizes, **originals, **one_layer)
-    vm = load(t, export(t, make_cache, decode=(decode, {"q": (4, 576), "kv": (1, 576)})))
+    vm = load(t, export(t, make_cache, decode=(decode, {"q": (4, 576), "kv": (1, 576)})), device)
     cache = ropewalk.KVCache(vm["create"](*(Shape([n]) for n in (1, 64, 16, 16, 0))))
     cache.add(0)
-    q = to_tvm(np.zeros((1, 1, 4, 576)), "cpu", "float32")
+    q = to_tvm(np.zeros((1, 1, 4, 576)), device, "float32")
     for value in [1.0, 2.0, 6.0]:
         with cache.step([0], [1]):
-            kv = to_tvm(np.full((1, 1, 1, 576), value), "cpu", "float32")
+            kv = to_tvm(np.full((1, 1, 1, 576), value), device, "float32")
             out, lse = vm["decode"](q, kv, cache.raw)
     # The mean of the values, 3, merged with a 9 of twice the weight.
     np.testing.assert_allclose(out.numpy(), np.full((1, 1, 4, 512), 7), rtol=1e-6)
@@ -303,12 +311,12 @@ def add_cache_function_as_mlc_does(t, class_name):
 
 
 @pytest.mark.parametrize("class_name", ["TIRPagedKVCache", "FlashInferPagedKVCache"])
-def test_use_gives_mlcs_pass_our_cache(t, class_name, caplog):
+def test_use_gives_mlcs_pass_our_cache(t, device, class_name, caplog):
     with caplog.at_level(logging.INFO, "ropewalk.relax"), ropewalk.relax.use():
         module, cache = add_cache_function_as_mlc_does(t, class_name)
     assert isinstance(cache, ropewalk.relax.PagedKVCache)
     assert class_name in caplog.text
-    checked = checked_cache(load(t, module), rope_mode="normal")
+    checked = checked_cache(load(t, module, device), device, rope_mode="normal")
     checked.start(0, 20)
     checked.check_everything()
 
