@@ -55,7 +55,8 @@ test-install: .venv/build-tools
 	PYTHON=$(PYTHON) tests/install/check.sh
 
 sanitize: $(BUILD)/for-test
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DROPEWALK_CUDA=OFF -DROPEWALK_SANITIZE=address,undefined
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+		-DROPEWALK_CUDA=OFF -DROPEWALK_SANITIZE=address,undefined
 	$(BIN)/cmake --build build/sanitize
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
