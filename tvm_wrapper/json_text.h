@@ -3,28 +3,19 @@
 
 #include <tvm/ffi/extra/json.h>
 
+#include <algorithm>
 #include <string_view>
 
 namespace ropewalk {
 
-// Like tvm-ffi's parser, which recurses without a limit: deep nesting would overflow the stack.
-// On failure it sets `problem`.
+// tvm-ffi's parser. On failure it sets `problem`.
 inline tvm::ffi::Any ParseJson(std::string_view text, tvm::ffi::String* problem) {
-  constexpr int kMaxDepth = 32;
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      i += c == '\\';
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if ((c == '[' || c == '{') && ++depth > kMaxDepth) {
-      *problem = "it is nested too deeply";
-      return nullptr;
-    }
+  // The parser recurses without a limit, so deep nesting would overflow the stack. The number of
+  // opening brackets bounds the depth.
+  constexpr int kMaxBrackets = 256;
+  if (std::ranges::count_if(text, [](char c) { return c == '[' || c == '{'; }) > kMaxBrackets) {
+    *problem = "it has too many arrays and objects";
+    return nullptr;
   }
   return tvm::ffi::json::Parse(tvm::ffi::String(text.data(), text.size()), problem);
 }
