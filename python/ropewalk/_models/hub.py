@@ -2,8 +2,8 @@
 
 import logging
 import re
+import sys
 from collections.abc import Callable
-from http import HTTPStatus
 from pathlib import Path
 
 from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
@@ -12,6 +12,7 @@ from ropewalk._models.errors import UserError, import_extra
 from ropewalk._models.tokenizer_files import GPT2_FILES, GPT2_SETTINGS, TOKENIZER, has_tokenizer
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, TOKENIZER]
 
 
 def find_model(name: str, report: Callable[[str], None]) -> Path:
@@ -22,87 +23,62 @@ def find_model(name: str, report: Callable[[str], None]) -> Path:
         raise UserError(f"{name} is a file; name the folder that holds the model")
     if not _HUB_NAME.fullmatch(name):
         raise UserError(f"{name!r} is neither a folder nor a Hugging Face model name")
-    return _complete_copy(name) or _download(name, report)
-
-
-def _complete_copy(name: str) -> Path | None:
-    """A model that was downloaded before needs no network."""
-    cached = import_extra("huggingface_hub").try_to_load_from_cache
+    import_extra("huggingface_hub")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if not sys.stderr.isatty():  # snapshot_download would draw its bar into a log too
+        import_extra("huggingface_hub.utils").disable_progress_bars()
     try:
-        config = cached(name, "config.json")
-    except ValueError:
-        return None
-    # None means never asked for. A file that the Hub is known to lack gives a marker.
-    if not isinstance(config, str) or cached(name, TOKENIZER) is None:
-        return None
-    folder = Path(config).parent
-    try:
-        needed = weight_files(folder)
+        return _finished_download(name) or _download(name, report)
     except UserError:
+        raise
+    except Exception as error:  # Which HTTP library raises depends on the hub's version.
+        raise UserError(_explain(name, error)) from error
+
+
+def _finished_download(name: str) -> Path | None:
+    """A model that was downloaded before needs no network."""
+    download = import_extra("huggingface_hub").snapshot_download
+    try:
+        folder = Path(download(name, allow_patterns=_SMALL_FILES, local_files_only=True))
+        needed = [folder / "config.json", *weight_files(folder)]
+    except (FileNotFoundError, UserError):
         return None
     return folder if has_tokenizer(folder) and all(path.exists() for path in needed) else None
 
 
 def _download(name: str, report: Callable[[str], None]) -> Path:
+    """In two stages, so that a model which cannot run is refused before its weights come."""
     hub = import_extra("huggingface_hub")
-    errors = import_extra("huggingface_hub.errors")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    revision = None
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hub.hf_hub_download(name, file, revision=revision))
-        except errors.GatedRepoError as error:
-            raise UserError(
-                f"{name} is gated: accept its terms, then run: hf auth login"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise UserError(f"{name} is neither a folder nor a Hugging Face model") from error
-        except errors.LocalEntryNotFoundError as error:
-            if not isinstance(error.__cause__, errors.HfHubHTTPError):
-                raise _unreachable(name) from error
-            # A mirror may answer without the headers that tell the library what is missing.
-            status = error.__cause__.response.status_code
-            if status == HTTPStatus.NOT_FOUND:
-                return None
-            raise UserError(
-                f"cannot download {file} of {name}: the server answers {status}; "
-                "check the name and HF_TOKEN"
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # Which HTTP library raises depends on the hub's version.
-            raise UserError(f"cannot download {file} of {name}: {error}") from error
-
-    try:
-        # One plain request, since a download would retry in silence for half a minute.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        pass  # The download will tell what the answer means.
-    except Exception as error:
-        raise _unreachable(name) from error
-    config = fetch("config.json")
-    if config is None:
+    # Asked first, since snapshot_download answers a network failure with any unfinished copy.
+    files = {file.rfilename for file in hub.model_info(name, timeout=10).siblings}
+    if "config.json" not in files:
         raise UserError(f"{name} is neither a folder nor a Hugging Face model with a config.json")
-    read_config(config)  # Refuse a model that cannot run before downloading its weights.
-    folder = config.parent
-    revision = folder.name
-    if fetch(TOKENIZER) is None:
-        for file in (*GPT2_SETTINGS, *GPT2_FILES):
-            fetch(file)
+    small = _SMALL_FILES if TOKENIZER in files else [*_SMALL_FILES, *GPT2_FILES, *GPT2_SETTINGS]
+    folder = Path(hub.snapshot_download(name, allow_patterns=small))
+    read_config(folder / "config.json")
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no {TOKENIZER}")
-    fetch("generation_config.json")
-    report(f"Downloading the weights of {name}")
-    if fetch(SINGLE_FILE) is None and fetch(INDEX_FILE) is None:
+    if files.isdisjoint([SINGLE_FILE, INDEX_FILE]):
         raise UserError(f"{name} has no weights in safetensors format")
-    for path in weight_files(folder):
-        fetch(path.name)
-    return folder
+    report(f"Downloading the weights of {name}")
+    weights = [SINGLE_FILE] if SINGLE_FILE in files else [p.name for p in weight_files(folder)]
+    return Path(hub.snapshot_download(name, allow_patterns=weights, revision=folder.name))
 
 
-def _unreachable(name: str) -> UserError:
-    return UserError(
+def _explain(name: str, error: Exception) -> str:
+    errors = import_extra("huggingface_hub.errors")
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated: accept its terms, then run: hf auth login"
+    if status == 404 or isinstance(
+        error, errors.RepositoryNotFoundError | errors.HFValidationError
+    ):
+        return f"{name} is neither a folder nor a Hugging Face model"
+    if status:
+        return f"cannot download {name}: the server answers {status}; check the name and HF_TOKEN"
+    if isinstance(error, OSError) and error.errno:  # such as a full disk
+        return f"cannot download {name}: {error}"
+    return (
         f"{name} is neither a folder nor a finished download, and Hugging Face cannot be reached: "
-        "check the network and HF_HUB_OFFLINE"
+        f"check the network and HF_HUB_OFFLINE ({type(error).__name__})"
     )

@@ -45,6 +45,10 @@ def read_tokenizer(folder: Path) -> Any:
 
 
 def _from_gpt2_files(tokenizers: Any, folder: Path) -> Any:
+    """`tokenizers` builds GPT-2's tokenizer, but does not read the files that add tokens to it.
+
+    Only transformers does, and it is too heavy a dependency for that.
+    """
     config, special, options, added = (
         read_json_object(folder / name) if (folder / name).exists() else {}
         for name in ("config.json", *GPT2_SETTINGS)
@@ -54,13 +58,12 @@ def _from_gpt2_files(tokenizers: Any, folder: Path) -> Any:
     if (kind or config.get("model_type")) not in ("gpt2", "GPT2Tokenizer", "GPT2TokenizerFast"):
         raise UserError(f"{folder / TOKENIZER} is missing")
     vocabulary, merges = (folder / name for name in GPT2_FILES)
+    # The library's own reader trips on a byte order mark.
     lines = read_bytes(merges).decode("utf-8-sig").replace("\r\n", "\n").split("\n")
     pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(read_json_object(vocabulary), pairs))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(options.get("add_prefix_space"))
+    tokenizer = tokenizers.ByteLevelBPETokenizer(
+        read_json_object(vocabulary), pairs, add_prefix_space=bool(options.get("add_prefix_space"))
     )
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
 
     roles = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, **special, **options}
     marked = [value for key, value in roles.items() if key.endswith("_token")]
@@ -83,7 +86,7 @@ def _from_gpt2_files(tokenizers: Any, folder: Path) -> Any:
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single=[start, "$A"], special_tokens=[(start, tokenizer.token_to_id(start))]
         )
-    return tokenizer
+    return tokenizers.Tokenizer.from_str(tokenizer.to_str())
 
 
 def _content(token: str | dict[str, Any]) -> str:

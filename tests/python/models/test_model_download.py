@@ -45,16 +45,26 @@ def closed_port():
 def hub_port(tmp_path):
     folder = checkpoints.save_seeded("gpt2-inverse-layer", tmp_path / "hub", max_shard_size="400KB")
 
+    def listing(path):
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        if "/tree/" in path:
+            return [{"type": "file", "path": x, "size": sizes[x], "oid": "0" * 40} for x in sizes]
+        return {"id": "tiny/gpt2", "sha": "1" * 40, "siblings": [{"rfilename": x} for x in sizes]}
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def respond(self):
-            if self.path.startswith("/tiny/forbidden/"):
+            path = self.path.partition("?")[0]
+            if "/tiny/forbidden" in path:
                 return self.send_error(403)
-            file = folder / self.path.rpartition("/")[2]
-            known = self.path.startswith(("/tiny/gpt2/resolve/", "/mirror/gpt2/resolve/"))
-            found = known and file.is_file()
-            if not found and self.path.startswith("/mirror/"):
+            file = folder / path.rpartition("/")[2]
+            known = "/gpt2" in path
+            if known and path.startswith("/api/"):
+                found, content = True, json.dumps(listing(path)).encode()
+            else:
+                found = known and file.is_file()
+                content = file.read_bytes() if found else b""
+            if not found and "/mirror/" in path:
                 return self.send_error(404)
-            content = file.read_bytes() if found else b""
             self.send_response(200 if found else 404)
             if not found:
                 self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
@@ -85,7 +95,7 @@ def test_a_downloaded_model_needs_no_network(old_tokenizer, hub_port, closed_por
     assert generate("tiny/gpt2", closed_port, tmp_path / "home").stdout == online.stdout
 
 
-def test_a_mirror_answers_a_bare_404_for_files_that_a_model_lacks(hub_port, tmp_path):
+def test_a_mirror_and_a_model_without_a_generation_config(hub_port, tmp_path):
     (tmp_path / "hub" / "generation_config.json").unlink()
     done = generate("mirror/gpt2", hub_port, tmp_path / "home")
     assert done.returncode == 0, done.stderr
@@ -99,6 +109,13 @@ def test_unknown_name(name, hub_port, tmp_path):
 
 def test_refused_name(hub_port, tmp_path):
     assert_one_line(generate("tiny/forbidden", hub_port, tmp_path / "home"), "403")
+
+
+def test_a_model_that_cannot_run_is_refused_before_its_weights(hub_port, closed_port, tmp_path):
+    checkpoints.edit_json(tmp_path / "hub" / "config.json", model_type="t5")
+    assert_one_line(generate("tiny/gpt2", hub_port, tmp_path / "home"), "t5")
+    assert not list((tmp_path / "home").rglob("*.safetensors"))
+    assert_one_line(generate("tiny/gpt2", closed_port, tmp_path / "home"), "cannot be reached")
 
 
 def test_no_network(closed_port, tmp_path):
