@@ -11,42 +11,26 @@ import numpy as np
 from .kernel import Kernel
 from .tensors import MAX_COUNT, Tensor, as_kind_of, empty_like, empty_lse, empty_rows, width_of
 
-_ROPE = "rotary_dim interleave rope_scale rope_theta rope_scaling"
-_TABLE = "head_size cos_sin_cache is_neox"
-_OPTIONS = "causal sm_scale window soft_cap sinks"
-_PAGE_TABLE = "page_indptr page_indices last_page_len"
-_RAGGED = f"q k v q_indptr kv_indptr {_OPTIONS}"
-_PAGED = f"q q_indptr pages v_pages {_PAGE_TABLE} {_OPTIONS} k_scale v_scale"
-_MLA = f"q q_indptr pages {_PAGE_TABLE} {_OPTIONS} kv_scale"
 _MAX_ROTARY_DIM = 1024
 _MAX_LATENT_VALUE_DIM = 512
 
-apply_rope_pos_ids_inplace = Kernel("apply_rope_pos_ids_inplace", f"&q &k pos_ids {_ROPE}").run
-apply_rope_inplace = Kernel("apply_rope_inplace", f"&q &k indptr offsets {_ROPE}").run
-rotary_embedding = Kernel("rotary_embedding", f"positions &query &key {_TABLE}").run
-apply_rope_with_cos_sin_cache_inplace = Kernel(
-    "apply_rope_with_cos_sin_cache_inplace",
-    f"positions &query &key {_TABLE} value &k_buffer &v_buffer k_scale v_scale cache_loc"
-    " enable_pdl",
-).run
-append_paged_kv = Kernel(
-    "append_paged_kv", f"k v append_indptr &pages &v_pages {_PAGE_TABLE} k_scale v_scale"
-).run
-ragged_attention_out = Kernel("ragged_attention", f"{_RAGGED} &out &lse").run
-paged_attention_out = Kernel("paged_attention", f"{_PAGED} &out &lse").run
-merge_states_out = Kernel("merge_states", "out_a lse_a out_b lse_b &out &lse").run
-_mla_attention_out = Kernel("mla_attention", f"{_MLA} &out &lse").run
+apply_rope_pos_ids_inplace = Kernel("apply_rope_pos_ids_inplace").run
+apply_rope_inplace = Kernel("apply_rope_inplace").run
+rotary_embedding = Kernel("rotary_embedding").run
+apply_rope_with_cos_sin_cache_inplace = Kernel("apply_rope_with_cos_sin_cache_inplace").run
+append_paged_kv = Kernel("append_paged_kv").run
+ragged_attention_out = Kernel("ragged_attention").run
+paged_attention_out = Kernel("paged_attention").run
+merge_states_out = Kernel("merge_states").run
+_mla_attention_out = Kernel("mla_attention").run
 
-# These get new outputs, which need no check and which autograd has not seen.
-_ragged_attention = Kernel("ragged_attention", f"{_RAGGED} out lse").run
-_paged_attention = Kernel("paged_attention", f"{_PAGED} out lse").run
-_mla_attention = Kernel("mla_attention", f"{_MLA} out lse").run
-_apply_rope_pos_ids = Kernel("apply_rope_pos_ids", f"q k pos_ids {_ROPE} q_out k_out").run
-_apply_rope = Kernel("apply_rope", f"q k indptr offsets {_ROPE} q_out k_out").run
-_apply_rope_with_cos_sin_cache = Kernel(
-    "apply_rope_with_cos_sin_cache", f"positions query key {_TABLE} query_out key_out"
-).run
-_cos_sin_cache = Kernel("cos_sin_cache", "rope_theta rope_scaling out").run
+_ragged_attention = Kernel("ragged_attention", new_outputs=True).run
+_paged_attention = Kernel("paged_attention", new_outputs=True).run
+_mla_attention = Kernel("mla_attention", new_outputs=True).run
+_apply_rope_pos_ids = Kernel("apply_rope_pos_ids", new_outputs=True).run
+_apply_rope = Kernel("apply_rope", new_outputs=True).run
+_apply_rope_with_cos_sin_cache = Kernel("apply_rope_with_cos_sin_cache", new_outputs=True).run
+_cos_sin_cache = Kernel("cos_sin_cache", new_outputs=True).run
 
 
 def apply_rope_pos_ids(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -1,30 +1,42 @@
 """Calls a global function on the caller's own tensors."""
 
+import re
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from .. import _library
 from .tensors import TorchTensor, borrow_argument, torch
 
 # What tvm-ffi takes as it is. It also finds PyTorch's current stream.
 _READY_TYPES = frozenset({TorchTensor, type(None), bool, int, float, str})
+# The public wrapper, torch.autograd.graph.increment_version, adds a tenth to an in-place call.
 _count_write = torch._C._increment_version if torch else None
 
 
 class Kernel:
     """The global function ``ropewalk.<name>``, which checks everything that DLPack tells it."""
 
-    def __init__(self, name: str, parameters: str) -> None:
-        """``parameters`` are names between spaces; a leading ``&`` marks one that is written."""
+    def __init__(self, name: str, new_outputs: bool = False) -> None:
+        """``new_outputs`` were just allocated: they need no check, and autograd has seen none."""
         self._name = name
-        self._subjects = [f"ropewalk.{name}: {each.lstrip('&')}" for each in parameters.split()]
-        self._written = [i for i, each in enumerate(parameters.split()) if each.startswith("&")]
+        self._new_outputs = new_outputs
         self._function: Any = None
+
+    def _look_up(self) -> None:
+        """Left to the first call, since this module is imported before the library is loaded."""
+        name = f"ropewalk.{self._name}"
+        signature = tvm_ffi.get_global_func_metadata(name)["signature"]
+        parameters = re.findall(r"(\w+): (mut )?", signature)
+        self._subjects = [f"{name}: {parameter}" for parameter, _ in parameters]
+        written = [index for index, (_, mut) in enumerate(parameters) if mut]
+        self._written = [] if self._new_outputs else written
+        self._function = _library.function(self._name)
 
     def run(self, *arguments: Any) -> None:
         if self._function is None:
-            self._function = _library.function(self._name)
+            self._look_up()
         ready = _READY_TYPES.issuperset(map(type, arguments))
         try:
             self._function(*(arguments if ready else self._converted(arguments)))

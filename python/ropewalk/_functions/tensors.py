@@ -1,6 +1,5 @@
 """Hands any DLPack tensor to a kernel without a copy, and makes outputs of the caller's kind."""
 
-import ctypes
 import math
 import sys
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import numpy as np
 import tvm_ffi
 
 from .. import _library
+from . import dlpack
 
 Tensor = Any  # whatever has ``__dlpack__``
 
@@ -24,18 +24,8 @@ TorchTensor: Any = torch.Tensor if torch else _NoTorchTensor
 
 MAX_COUNT = 1 << 30  # kMaxCount of core/limits.h
 
-# From dlpack.h.
-_CPU = 1
-_READ_ONLY_FLAG = 1
-_FLAGS_OFFSET = 24  # in DLManagedTensorVersioned
-_TYPE_CODE_OFFSET = 20  # in DLManagedTensor
-_LEGACY_DEFAULT_STREAM = 1
-# NumPy holds these types through ml_dtypes, but will not export them.
-_TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10}
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_CPU = tvm_ffi.DLDeviceType.kDLCPU
+_LEGACY_DEFAULT_STREAM = 1  # as `__dlpack__` spells it
 
 
 def borrow(tensor: Tensor) -> tuple[Any, bool]:
@@ -64,7 +54,7 @@ def borrow_argument(subject: str, tensor: Tensor, written: bool) -> Any:
 def _borrow_array(array: np.ndarray) -> tvm_ffi.Tensor:
     if array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1 and array.flags.writeable:
         return tvm_ffi.from_dlpack(array)
-    type_code = _TYPE_CODES.get(array.dtype.name)
+    type_code = dlpack.TYPE_CODES.get(array.dtype.name)
     if type_code is None and (array.dtype.kind not in "fiub" or not array.dtype.isnative):
         raise BufferError(f"its dtype is {array.dtype}")
     # An alias that NumPy is willing to export: writable, and of a type that it knows.
@@ -77,8 +67,7 @@ def _borrow_array(array: np.ndarray) -> tvm_ffi.Tensor:
     }
     capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).__dlpack__()
     if type_code is not None:
-        address = _capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET
-        ctypes.c_uint8.from_address(address).value = type_code
+        dlpack.set_type_code(capsule, type_code)
     return tvm_ffi.from_dlpack(capsule)
 
 
@@ -93,12 +82,8 @@ def _borrow_foreign(tensor: Tensor) -> tuple[tvm_ffi.Tensor, bool]:
         capsule = tensor.__dlpack__(max_version=(1, 0), **ordering)
     except TypeError:  # DLPack before 1.0
         capsule = tensor.__dlpack__(**ordering)
-    try:
-        address = _capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET
-        flags = ctypes.c_uint64.from_address(address).value
-    except ValueError:  # an unversioned capsule, which has no flags
-        flags = 0
-    return tvm_ffi.from_dlpack(capsule), not flags & _READ_ONLY_FLAG
+    writable = not dlpack.is_read_only(capsule)
+    return tvm_ffi.from_dlpack(capsule), writable
 
 
 def width_of(tensor: Tensor) -> int:

@@ -1,5 +1,6 @@
 """Registers each function as the PyTorch operator ``torch.ops.ropewalk.<name>``."""
 
+import ast
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -157,8 +158,7 @@ def _add_operator(
     if torch.__version__ < "2.13" and any("!" in p and "=" in p for p in parameters):
         parameters = [parameter.partition("=")[0] for parameter in parameters]
     schema = f"({', '.join(parameters)}) -> {results}"
-    parsed = torch._C.parse_schema(name + schema).arguments
-    defaults = tuple(parameter.default_value for parameter in parsed)
+    defaults = tuple(ast.literal_eval(p.partition("=")[2] or "None") for p in parameters)
 
     def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
         def implementation(*arguments: Any) -> Any:
@@ -168,12 +168,16 @@ def _add_operator(
 
         return implementation
 
-    written = [p.name for p in parsed if p.alias_info is not None]
+    written = [_name_of(parameter) for parameter in parameters if "!" in parameter]
     operator = torch.library.custom_op(
         f"ropewalk::{name}", adapted(run), mutates_args=written, schema=schema
     )
     if fake is not None:
         operator.register_fake(adapted(fake))
+
+
+def _name_of(parameter: str) -> str:
+    return parameter.split()[1].partition("=")[0]
 
 
 def _for_dispatcher(function: str, parameter: str, value: Any) -> Any:
@@ -184,5 +188,5 @@ def _for_dispatcher(function: str, parameter: str, value: Any) -> Any:
         return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
     if isinstance(value, TorchTensor) or not hasattr(value, "__dlpack__"):
         return value
-    subject = f"ropewalk.{function}: {parameter.split()[1].partition('=')[0]}"
+    subject = f"ropewalk.{function}: {_name_of(parameter)}"
     return torch.from_dlpack(borrow_argument(subject, value, written="!" in parameter))
