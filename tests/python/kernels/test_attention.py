@@ -32,7 +32,7 @@ def test_result_is_the_same_without_lse_or_out(device, layout):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_nan_stays_in_its_own_entry(device, layout, dtype):
+def test_nan_stays_in_its_own_sequence(device, layout, dtype):
     case = Case(((1, 21), (1, 9), (3, 70), (50, 50), (45, 131), (70, 75), (1, 3)), layout, dtype)
     sequences = make_sequences(case)
     clean = Batch(case, device, sequences)
@@ -43,13 +43,13 @@ def test_nan_stays_in_its_own_entry(device, layout, dtype):
             for i, sequence in enumerate(sequences)
         ]
         out, _ = Batch(case, device, poisoned).run()
-        for entry in range(parity, len(sequences), 2):
-            rows = clean.rows(entry)
-            assert_same_bits(out[rows], clean_out[rows], f"entry {entry}")
+        for i in range(parity, len(sequences), 2):
+            rows = clean.rows(i)
+            assert_same_bits(out[rows], clean_out[rows], f"sequence {i}")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_rows_outside_every_entry_are_left_alone(device, layout):
+def test_rows_outside_every_sequence_are_left_alone(device, layout):
     batch = Batch(Case(((3, 9), (1, 40), (50, 60), (70, 70)), layout), device)
     whole, _ = batch.run()
     inner = {
@@ -76,7 +76,7 @@ def test_the_global_function_writes_a_strided_lse_and_nothing_around_it(device, 
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-def test_entries_may_share_pages(device, rows):
+def test_sequences_may_share_pages(device, rows):
     case = Case(((rows, 100),))
     alone = Batch(case, device)
     q, page_indices = alone.arguments["q"], alone.arguments["page_indices"]

@@ -132,7 +132,7 @@ def test_q_and_k_may_not_be_one_tensor_in_place(device):
     assert_refused("apply_rope_inplace", arguments | {"k": arguments["q"]}, ValueError, "overlaps")
 
 
-# For each index array: (element, bad value). The sample calls have 3 entries and pages of 16.
+# For each index array: (element, bad value). The sample calls have 3 sequences and pages of 16.
 BAD_CONTENTS = {
     "q_indptr": [(0, -1), (2, 0), (3, TOKENS + 1), (1, 2**31 - 1)],
     "kv_indptr": [(0, -9), (2, 5), (3, KEYS + 1), (3, 2**40)],
@@ -183,7 +183,7 @@ def test_unchecked_bad_indices_stay_inside_the_tensors(name, dtype, monkeypatch)
             frame = to_torch(np.full(like.nbytes + 2 * margin, nan_byte, np.uint8), "cuda")
             arguments[n] = frame[margin:-margin].view(like.dtype).view(like.shape).copy_(like)
             frames.append(frame)
-        if "attention" in name:  # rows that drop out of every entry are left as they were
+        if "attention" in name:  # rows that drop out of every sequence are left as they were
             width = call.arguments.get("v_head_dim", 64)
             arguments.setdefault("out", arguments["q"].new_zeros(TOKENS, 4, width))
             arguments["return_lse"] = False

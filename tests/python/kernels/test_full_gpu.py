@@ -23,21 +23,21 @@ def indptr(counts):
 
 
 class Paged:
-    """Entries of (rows, keys) on shuffled pages, made on the GPU."""
+    """Sequences of (rows, keys) on shuffled pages, made on the GPU."""
 
-    def __init__(self, entries, heads, dim=128):
+    def __init__(self, lengths, heads, dim=128):
         torch.manual_seed(0)
-        self.entries = entries
+        self.lengths = lengths
         self.latent = dim > 256
-        counts = [-(-keys // PAGE) for _, keys in entries]
+        counts = [-(-keys // PAGE) for _, keys in lengths]
         page = (PAGE, dim) if self.latent else (2, heads[1], PAGE, dim)
         options = {"dtype": torch.float16, "device": "cuda"}
         self.pages = torch.randn(sum(counts), *page, **options)
-        self.q = torch.randn(sum(rows for rows, _ in entries), heads[0], dim, **options)
-        self.q_indptr = indptr([rows for rows, _ in entries])
+        self.q = torch.randn(sum(rows for rows, _ in lengths), heads[0], dim, **options)
+        self.q_indptr = indptr([rows for rows, _ in lengths])
         self.page_indptr = indptr(counts)
         self.page_ids = torch.randperm(sum(counts), dtype=torch.int32, device="cuda")
-        self.last = ints([(keys - 1) % PAGE + 1 for _, keys in entries])
+        self.last = ints([(keys - 1) % PAGE + 1 for _, keys in lengths])
 
     def attend(self, q, q_indptr, *table):
         function = ropewalk.mla_attention if self.latent else ropewalk.paged_attention
@@ -63,7 +63,7 @@ class Paged:
             k, v = k, k[..., :512]
         else:
             k, v = pages.permute(1, 0, 3, 2, 4).flatten(1, 2)
-        return [to_numpy(t[: self.entries[i][1]].contiguous()) for t in (k, v)]
+        return [to_numpy(t[: self.lengths[i][1]].contiguous()) for t in (k, v)]
 
 
 def uneven(count, most_rows, most_keys):
@@ -76,33 +76,33 @@ BATCHES = {
     "decode": ([(1, 4096)] * 16, (64, 8)),
     "group of 7": ([(1, 4001)] * 16, (28, 4)),
     "long among short": ([(1, 513)] * 20 + [(1, 40001), (2, 9000), (1, 17000)] * 2, (8, 2)),
-    "many entries": (uneven(300, 9, 700), (8, 2), 64),
+    "many sequences": (uneven(300, 9, 700), (8, 2), 64),
     "mixed": ([*uneven(40, 3, 3000), (700, 2000), (1, 20000), (333, 333)], (8, 2)),
-    "prefill in pairs": ([(1100, 1500), (513, 513), (900, 4000)], (32, 8)),
+    "prefill in clusters": ([(1100, 1500), (513, 513), (900, 4000)], (32, 8)),
     "wide heads": ([*uneven(20, 4, 9000), (600, 1000)], (4, 2), 256),
     "mla": (uneven(50, 3, 5000), (16, 1), 576),
-    "mla in pairs": ([(1, 1000 + 37 * i) for i in range(80)], (128, 1), 576),
-    # Alone, each of these entries has its pieces spread over the card.
-    "pieces in turn": ([(9 + 2 * i, 6144 + 97 * i) for i in range(24)], (32, 8)),
-    "pieces in pairs": ([(64, 6500 + i) for i in range(12)], (32, 8)),
-    "pieces among short": ([(20, 30000), *[(40, 300)] * 40, (50, 9000), (100, 17000)], (8, 2)),
-    "pieces both ways": ([(20, 30000), (96, 6500), (1100, 1100), (70, 9000), (300, 300)], (8, 2)),
-    "wide pieces both ways": ([(20, 60000), (96, 6200), (3000, 3000), (70, 9000)], (8, 2), 256),
-    "wide pieces": ([(30, 6200 + 300 * i) for i in range(20)], (16, 8), 256),
-    "mla pieces in turn": ([(1, 6200 + 40 * i) for i in range(70)], (128, 1), 576),
+    "mla in clusters": ([(1, 1000 + 37 * i) for i in range(80)], (128, 1), 576),
+    # Alone, each of these sequences has its KV splits spread over the GPU.
+    "splits in series": ([(9 + 2 * i, 6144 + 97 * i) for i in range(24)], (32, 8)),
+    "splits in clusters": ([(64, 6500 + i) for i in range(12)], (32, 8)),
+    "splits among short": ([(20, 30000), *[(40, 300)] * 40, (50, 9000), (100, 17000)], (8, 2)),
+    "splits both ways": ([(20, 30000), (96, 6500), (1100, 1100), (70, 9000), (300, 300)], (8, 2)),
+    "wide splits both ways": ([(20, 60000), (96, 6200), (3000, 3000), (70, 9000)], (8, 2), 256),
+    "wide splits": ([(30, 6200 + 300 * i) for i in range(20)], (16, 8), 256),
+    "mla splits in series": ([(1, 6200 + 40 * i) for i in range(70)], (128, 1), 576),
     "long mla": ([(1, 30000), *uneven(30, 3, 12000), (2, 9000)], (16, 1), 576),
-    "mla pieces among short": ([(1, 20000), *[(1, 300)] * 35, (2, 9000)], (128, 1), 576),
+    "mla splits among short": ([(1, 20000), *[(1, 300)] * 35, (2, 9000)], (128, 1), 576),
 }
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_every_entry_is_right_and_has_its_own_bits(name):
+def test_every_sequence_is_right_and_has_its_own_bits(name):
     batch = Paged(*BATCHES[name])
     out = batch.run()
-    for i, (rows, _) in enumerate(batch.entries):
+    for i, (rows, _) in enumerate(batch.lengths):
         if rows:
-            assert torch.equal(out[batch.rows(i)], batch.run_alone(i)), f"entry {i}"
-    for i in (0, len(batch.entries) // 2, len(batch.entries) - 1):
+            assert torch.equal(out[batch.rows(i)], batch.run_alone(i)), f"sequence {i}"
+    for i in (0, len(batch.lengths) // 2, len(batch.lengths) - 1):
         q, got = (to_numpy(t[batch.rows(i)][-3:]) for t in (batch.q, out))
         if len(q):
             expected = reference.attention(q, *batch.keys_and_values(i))

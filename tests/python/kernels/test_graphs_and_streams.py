@@ -102,8 +102,8 @@ def test_a_graph_follows_new_lengths(layout, steps):
 
     captured = Batch(Case(steps[0], layout), "cuda")
     graph, results = capture(captured.run)
-    for placement, entries in enumerate(steps[1:] + steps[:1], 1):
-        changed = Batch(Case(entries, layout), "cuda", placement=placement)
+    for placement, lengths in enumerate(steps[1:] + steps[:1], 1):
+        changed = Batch(Case(lengths, layout), "cuda", placement=placement)
         for target, source in zip(tensors(captured), tensors(changed), strict=True):
             target.copy_(source)
         graph.replay()

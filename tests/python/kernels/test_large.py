@@ -130,7 +130,7 @@ def test_a_million_keys(device, layout):
     batch = Batch(case, device)
     batch.check(*batch.run())
 
-    windowed = case.but(entries=((40, 2**20 + 5),), window=300)
+    windowed = case.but(lengths=((40, 2**20 + 5),), window=300)
     batch = Batch(windowed, device)
     [(q, k, v)] = batch.sequences
     expected = expected_for(windowed, [(q, k[-400:], v[-400:])])

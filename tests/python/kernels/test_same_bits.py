@@ -5,10 +5,10 @@ import pytest
 
 from arrays import assert_same_bits
 from attention_batch import Batch, Case, make_sequence, make_sequences
-from attention_cases import MLA
+from attention_cases import MLA, TINY_CASES
 from sample_calls import CALLS
 
-ENTRIES = ((1, 2500), (1, 7), (3, 1100), (0, 30), (17, 40), (150, 420), (2, 0), (1, 257))
+LENGTHS = ((1, 2500), (1, 7), (3, 1100), (0, 30), (17, 40), (150, 420), (2, 0), (1, 257))
 SETTINGS = {
     "float16": {"dim": 128, "heads": (8, 2)},
     "bfloat16": {"dtype": "bfloat16", "heads": (3, 3)},
@@ -22,49 +22,49 @@ SETTINGS = {
 every_setting = pytest.mark.parametrize("name", SETTINGS)
 
 
-def by_entry(batch):
+def by_sequence(batch):
     out, lse = batch.run()
     return [(out[batch.rows(i)], lse[batch.rows(i)]) for i in range(len(batch.sequences))]
 
 
-def assert_entries_same(results, expected):
-    for entry, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        assert_same_bits(result[0], wanted[0], f"out of entry {entry}")
-        assert_same_bits(result[1], wanted[1], f"lse of entry {entry}")
+def assert_all_same(results, expected):
+    for i, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert_same_bits(result[0], wanted[0], f"out of sequence {i}")
+        assert_same_bits(result[1], wanted[1], f"lse of sequence {i}")
 
 
 @every_setting
 def test_from_run_to_run(device, name):
-    batch = Batch(Case(ENTRIES, **SETTINGS[name]), device)
-    first = by_entry(batch)
+    batch = Batch(Case(LENGTHS, **SETTINGS[name]), device)
+    first = by_sequence(batch)
     for _ in range(3):
-        assert_entries_same(by_entry(batch), first)
+        assert_all_same(by_sequence(batch), first)
 
 
 @every_setting
 def test_alone_or_in_a_batch(device, name):
-    case = Case(ENTRIES, **SETTINGS[name])
+    case = Case(LENGTHS, **SETTINGS[name])
     batch = Batch(case, device)
-    alone = [by_entry(Batch(case, device, [sequence]))[0] for sequence in batch.sequences]
-    assert_entries_same(alone, by_entry(batch))
+    alone = [by_sequence(Batch(case, device, [sequence]))[0] for sequence in batch.sequences]
+    assert_all_same(alone, by_sequence(batch))
 
 
 @every_setting
 def test_in_any_order_and_on_any_pages(device, name):
-    case = Case(ENTRIES, **SETTINGS[name])
+    case = Case(LENGTHS, **SETTINGS[name])
     batch = Batch(case, device)
-    expected = by_entry(batch)
+    expected = by_sequence(batch)
     for seed in (1, 2):
-        order = np.random.default_rng(seed).permutation(len(ENTRIES))
+        order = np.random.default_rng(seed).permutation(len(LENGTHS))
         moved = Batch(case, device, [batch.sequences[i] for i in order], placement=seed)
-        assert_entries_same(by_entry(moved), [expected[i] for i in order])
+        assert_all_same(by_sequence(moved), [expected[i] for i in order])
 
 
 @every_setting
 def test_whatever_the_strides_and_index_width(device, name):
-    case = Case(ENTRIES, **SETTINGS[name])
+    case = Case(LENGTHS, **SETTINGS[name])
     other = case.but(strided=True, index="int64")
-    assert_entries_same(by_entry(Batch(other, device)), by_entry(Batch(case, device)))
+    assert_all_same(by_sequence(Batch(other, device)), by_sequence(Batch(case, device)))
 
 
 @pytest.mark.parametrize("layout", ["ragged", "paged", "pair", "mla"])
@@ -75,8 +75,13 @@ def test_one_decode_row_among_many(device, layout, others):
     rng = np.random.default_rng(1)
     crowd = [make_sequence(case, rng, 1, keys) for keys in rng.integers(1, 40000 // others, others)]
     crowd.insert(others // 2, sequence)
-    among = by_entry(Batch(case, device, crowd))[others // 2]
-    assert_entries_same([among], by_entry(Batch(case, device, [sequence])))
+    among = by_sequence(Batch(case, device, crowd))[others // 2]
+    assert_all_same([among], by_sequence(Batch(case, device, [sequence])))
+
+
+def test_kv_splits_in_parallel_or_in_series(device):
+    parallel, serial = (Batch(TINY_CASES[x], device) for x in ("tiny-splits", "tiny-splits-serial"))
+    assert_all_same(by_sequence(parallel), by_sequence(serial)[:1])
 
 
 @pytest.mark.parametrize("name", ["apply_rope_pos_ids", "rotary_embedding", "merge_states"])

@@ -17,7 +17,7 @@ MARKER = 7.0
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    entries: tuple  # (query rows, keys) of each
+    lengths: tuple  # (query rows, keys) of each sequence
     layout: str = "paged"
     dtype: str = "float16"
     heads: tuple = (4, 2)
@@ -83,7 +83,7 @@ def sequence_of(case, q, k, v):
 
 def make_sequences(case, seed=0):
     rng = np.random.default_rng(seed)
-    return [make_sequence(case, rng, rows, keys) for rows, keys in case.entries]
+    return [make_sequence(case, rng, rows, keys) for rows, keys in case.lengths]
 
 
 def expected_for(case, sequences):
@@ -115,10 +115,10 @@ def page_table(lengths, page_size, seed):
 
 
 def slots_of(lengths, page_size, page_indptr, page_indices):
-    """page * page_size + index for every key, entry after entry."""
-    entries = np.repeat(np.arange(len(lengths)), lengths)
-    keys = np.arange(len(entries)) - indptr(lengths)[entries]
-    return page_indices[page_indptr[entries] + keys // page_size] * page_size + keys % page_size
+    """page * page_size + index for every key, sequence after sequence."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    keys = np.arange(len(owners)) - indptr(lengths)[owners]
+    return page_indices[page_indptr[owners] + keys // page_size] * page_size + keys % page_size
 
 
 def nan_like(shape, array):
@@ -169,8 +169,8 @@ class Batch:
             sizes = [(len(sequence.q), len(sequence.k)) for sequence in self.sequences]
             raise AssertionError(f"{error}\n  (rows, keys): {sizes[:24]}") from None
 
-    def rows(self, entry):
-        return slice(*self.row_starts[entry : entry + 2].tolist())
+    def rows(self, index):
+        return slice(*self.row_starts[index : index + 2].tolist())
 
     def _frame(self, shape):
         """The shape of a buffer around a tensor, and the tensor's place in it."""

@@ -1,6 +1,6 @@
 """The one list of attention cases, for every device.
 
-On CUDA an entry with one token or at most 32 rows (tokens x GQA group) takes the split-key kernel
+On CUDA a sequence with one token or at most 32 rows (tokens x GQA group) takes the decode kernel
 and any other a prefill kernel, so most settings come as a "decode" and a "prefill" case. A name
 then tells which kernel is wrong.
 """
@@ -21,14 +21,14 @@ CASES = {}
 TINY_CASES = {}
 
 
-def add(name, entries, into=CASES, **settings):
+def add(name, lengths, into=CASES, **settings):
     assert name not in into, name
-    into[name] = Case(tuple(entries), **settings)
+    into[name] = Case(tuple(lengths), **settings)
 
 
 def add_both(name, **settings):
-    for work, entries in WORK.items():
-        add(f"{work}-{name}", entries, **settings)
+    for work, lengths in WORK.items():
+        add(f"{work}-{name}", lengths, **settings)
 
 
 for dtype in FLOAT_TYPES:
@@ -46,17 +46,17 @@ for dtype in FLOAT_TYPES:
 for heads in ((1, 1), (12, 12), (3, 1), (5, 1), (12, 2), (28, 4), (32, 8), (16, 1), (33, 1)):
     add_both("heads{}to{}".format(*heads), heads=heads, dim=128 if heads[0] % 2 else 64)
 for heads in ((64, 1), (64, 8), (71, 1), (160, 1)):
-    entries = ((1, 300), (1, 3), (2, 70), (9, 140))
-    add("mixed-heads{}to{}".format(*heads), entries, heads=heads, dim=128, dtype="bfloat16")
+    lengths = ((1, 300), (1, 3), (2, 70), (9, 140))
+    add("mixed-heads{}to{}".format(*heads), lengths, heads=heads, dim=128, dtype="bfloat16")
 
 for page_size in (1, 3, 8, 32, 48, 64, 256):
     add_both(f"page{page_size}", page_size=page_size, dim=128)
     add(f"mixed-pair-page{page_size}", MIXED, page_size=page_size, layout="pair", dtype="bfloat16")
 
 for dim in range(8, 257, 8):
-    entries = ((1, 150), (3, 35), (70, 135))
+    lengths = ((1, 150), (3, 35), (70, 135))
     layout = "ragged" if dim % 24 == 0 else "paged"
-    add(f"mixed-dim{dim}", entries, dim=dim, dtype=HALVES[dim // 8 % 2], layout=layout)
+    add(f"mixed-dim{dim}", lengths, dim=dim, dtype=HALVES[dim // 8 % 2], layout=layout)
 for dim in (8, 72, 256):
     add(f"mixed-dim{dim}-float32", MIXED, dim=dim, dtype="float32")
 for dtype in HALVES:
@@ -120,21 +120,21 @@ add("prefill-long-chunk", ((70, 20000),), heads=(2, 1), dim=128)
 add("prefill-long-window", ((300, 6000),), heads=(2, 1), window=1000, dtype="bfloat16")
 add("prefill-long", ((1500, 1500),), heads=(2, 1), dim=128, layout="ragged")
 
-# Hopper cuts these keys into pieces. Several blocks share them, unless empty entries make the batch
-# look like decode: then one block takes them in turn.
+# Hopper uses split-KV for these. Several blocks share the splits, unless empty sequences make the
+# batch look like decode: then one block takes them in series.
 FEW_OVER_MANY = ((20, 6144), (1, 50), (70, 9001), (33, 6143))
-for way, padding in {"spread": (), "in-turn": ((0, 0),) * 124}.items():
+for way, padding in {"parallel": (), "serial": ((0, 0),) * 124}.items():
     for name, settings in {
         "dim64": {"scores": "rising", "sinks": True},
         "dim128": {"dim": 128, "dtype": "bfloat16", "scores": "falling", "page_size": 3},
         "dim256": {"dim": 256, "window": 7000, "soft_cap": 5.0},
         "qk192-v128": {"layout": "pair", "dim": 192, "v_dim": 128, "causal": False},
     }.items():
-        add(f"pieces-{way}-{name}", FEW_OVER_MANY + padding, heads=(4, 2), **settings)
-add("pieces-mla", ((1, 6200), (2, 4096)), heads=(40, 1), **MLA)
-add("pieces-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads=(16, 1), **MLA)
+        add(f"splits-{way}-{name}", FEW_OVER_MANY + padding, heads=(4, 2), **settings)
+add("splits-mla", ((1, 6200), (2, 4096)), heads=(40, 1), **MLA)
+add("splits-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads=(16, 1), **MLA)
 
-# More work than a persistent grid has blocks, and more entries than a block has threads.
+# More work than a persistent grid has blocks, and more sequences than a block has threads.
 add("decode-many", [(1, 1 + 37 * i % 700) for i in range(150)], heads=(8, 4))
 add("prefill-many", [(33 + 7 * i, 40 + 11 * i) for i in range(24)], heads=(8, 8))
 add("mixed-many", [((1, 0, 2, 1, 40)[i % 5], i % 53) for i in range(2100)], heads=(2, 1), dim=32)
@@ -159,7 +159,7 @@ for name, settings in {
     "mla16": {"heads": (16, 1), **MLA},
 }.items():
     add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})
-add("tiny-pieces", ((20, 6200),), TINY_CASES, heads=(2, 1))
-add("tiny-pieces-in-turn", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
-add("tiny-pieces-mla", ((1, 8200),), TINY_CASES, heads=(16, 1), **MLA)
+add("tiny-splits", ((20, 6200),), TINY_CASES, heads=(2, 1))
+add("tiny-splits-serial", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
+add("tiny-splits-mla", ((1, 8200),), TINY_CASES, heads=(16, 1), **MLA)
 add("tiny-mla128", ((1, 150), (2, 9)), TINY_CASES, heads=(128, 1), **MLA)

@@ -16,8 +16,8 @@ LARGER_CASES = (
     "decode-long-float32",
     "decode-long-fp8",
     "prefill-long",
-    "pieces-mla",
-    "pieces-mla16",
+    "splits-mla",
+    "splits-mla16",
     "prefill-rising-bfloat16",
     "mixed-paged-float32",
 )

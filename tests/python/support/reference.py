@@ -170,7 +170,7 @@ def rope(
 
 
 def assert_attention_close(out, expected, dtype, *, lse=None, roundings=1, q_indptr=None):
-    """`expected` is an `Attention`; `q_indptr` only serves to name the entry of a wrong row.
+    """`expected` is an `Attention`; `q_indptr` only serves to name the sequence of a wrong row.
 
     `roundings` counts the stages that round to `dtype`: add one for partial results that are
     stored and then merged, and one for q and k that are rotated on the way.
@@ -212,11 +212,11 @@ def _describe_errors(name, actual, expected, bound, q_indptr=None):
     ]
     if q_indptr is not None:
         tokens = np.unique(axes[0][1])
-        entries = np.searchsorted(q_indptr, tokens, "right") - 1
-        for entry in np.unique(entries)[:6]:
-            begin, end = q_indptr[entry : entry + 2]
-            rows = _ranges(tokens[entries == entry] - begin)
-            lines.append(f"  entry {entry}: rows {rows} of {end - begin}")
+        owners = np.searchsorted(q_indptr, tokens, "right") - 1
+        for sequence in np.unique(owners)[:6]:
+            begin, end = q_indptr[sequence : sequence + 2]
+            rows = _ranges(tokens[owners == sequence] - begin)
+            lines.append(f"  sequence {sequence}: rows {rows} of {end - begin}")
     return "\n".join(lines)
 
 
