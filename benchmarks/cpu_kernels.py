@@ -120,9 +120,9 @@ def peers(
     plain = partial(sdpa, is_causal=row.kind == "prefill", enable_gqa=grouped)
     found = {"sdpa": Contender([partial(plain, q, *kv) for kv in kvs])}
     if row.kind == "decode" and grouped:
-        folded = q.reshape(row.batch, row.kv_heads, -1, row.head_dim)
-        found["sdpa_folded"] = Contender(
-            [partial(sdpa, folded, *kv) for kv in kvs], lambda out: out.reshape(q.shape)
+        packed = q.reshape(row.batch, row.kv_heads, -1, row.head_dim)
+        found["sdpa_packed"] = Contender(
+            [partial(sdpa, packed, *kv) for kv in kvs], lambda out: out.reshape(q.shape)
         )
     return found
 
@@ -194,9 +194,9 @@ def table_line(row: Row, record: dict[str, Any], statistic: str) -> str:
         if row.kind == "prefill"
         else f"{record['kv_bytes'] / own / 1e3:.0f} GB/s"
     )
-    folded = f"{times['sdpa_folded'] / own:.2f}" if "sdpa_folded" in times else ""
+    packed = f"{times['sdpa_packed'] / own:.2f}" if "sdpa_packed" in times else ""
     cells = [row.name, f"{own:,.0f}", rate, f"{times['sdpa']:,.0f}", f"{times['sdpa'] / own:.2f}"]
-    return "| " + " | ".join([*cells, f"{TARGETS[row.kind]}", folded]) + " |"
+    return "| " + " | ".join([*cells, f"{TARGETS[row.kind]}", packed]) + " |"
 
 
 def processor() -> str:
@@ -228,7 +228,10 @@ def main() -> None:
     torch.set_num_threads(cpu["threads"])
     setup = {"processor": processor(), **cpu, "dtype": options.dtype, "torch": torch.__version__}
     print(", ".join(f"{key}: {value}" for key, value in setup.items()), end="\n\n")
-    print("| Heads, batch x length | ropewalk, us | Rate | SDPA, us | Speed-up | Target | Folded |")
+    print(
+        "| Heads, batch x length | ropewalk, us | Rate | SDPA, us | Speed-up | Target "
+        "| Packed GQA |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     records = []

@@ -88,9 +88,9 @@ def run(machine, weights, x):
     cache.add(0)
     parameters = [tvm.runtime.tensor(weight) for weight in weights]
     outputs = []
-    for piece in (x[:-1], x[-1:]):
-        with cache.step([0], [len(piece)]):
-            outputs.append(machine["forward"](tvm.runtime.tensor(piece), cache.raw, parameters))
+    for chunk in (x[:-1], x[-1:]):
+        with cache.step([0], [len(chunk)]):
+            outputs.append(machine["forward"](tvm.runtime.tensor(chunk), cache.raw, parameters))
     return np.concatenate([output.numpy() for output in outputs])
 
 

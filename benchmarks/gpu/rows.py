@@ -233,7 +233,7 @@ class Catalog:
             yield Row("cache-prefill", name, builders, work={"layers": history.layers})
 
     def _layers_that_fit(self, tokens: int) -> int:
-        """As many layers as asked for, or as fill half of the card."""
+        """As many layers as asked for, or as fill half of the GPU."""
         if self.device.type != "cuda":
             return self.layers
         memory = torch.cuda.get_device_properties(self.device).total_memory

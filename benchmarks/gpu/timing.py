@@ -1,4 +1,4 @@
-"""Checks and times the contenders of one row, in turns, so that they share the card's drift."""
+"""Checks and times the contenders of one row, in turns, so that they share the GPU's drift."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Attention over ragged or paged keys, with no planning step and no workspace.
 
-Tensors are any DLPack tensors on one device. Index arrays are int32 or int64. Batch entry ``b``
+Tensors are any DLPack tensors on one device. Index arrays are int32 or int64. Sequence ``b``
 owns the query rows ``q_indptr[b]`` to ``q_indptr[b + 1]``; other rows are not written.
 """
 
@@ -37,7 +37,7 @@ def ragged_attention(
         v: ``[keys, Hkv, Dv]``.
         q_indptr: ``[batch + 1]``, into ``q``.
         kv_indptr: ``[batch + 1]``, into ``k`` and ``v``.
-        causal: An entry's rows are its last keys, and none sees a later key.
+        causal: A sequence's rows are its last keys, and none sees a later key.
         sm_scale: Multiplies the scores; by default ``1 / sqrt(D)``.
         window: A row looks back over this many keys, its own included.
         soft_cap: Scores become ``soft_cap * tanh(score / soft_cap)``.
@@ -82,8 +82,8 @@ def paged_attention(
         pages: ``[P, 2, Hkv, S, D]``, or a pair ``(k, v)`` of ``[P, Hkv, S, D]`` views. They have
             the type of ``q``, or ``float8_e4m3fn`` under 16-bit queries.
         page_indptr: ``[batch + 1]``, into ``page_indices``.
-        page_indices: The pages of each entry, in order.
-        last_page_len: ``[batch]``: the used slots of each entry's last page, 1 to ``S``.
+        page_indices: The pages of each sequence, in order.
+        last_page_len: ``[batch]``: the used slots of each sequence's last page, 1 to ``S``.
         k_scale: Multiplies the stored keys.
         v_scale: Multiplies the stored values.
     """
@@ -150,10 +150,10 @@ def append_paged_kv(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
-    """Stores new tokens as the last keys of their entries. The page table already counts them.
+    """Stores new tokens as the last keys of their sequences. The page table already counts them.
 
-    ``k`` and ``v`` are ``[tokens, Hkv, D]``, and entry ``b`` owns the rows ``append_indptr[b]`` to
-    ``append_indptr[b + 1]``. For MLA's pages ``k`` is ``[tokens, D]`` and ``v`` is None.
+    ``k`` and ``v`` are ``[tokens, Hkv, D]``, and sequence ``b`` owns the rows ``append_indptr[b]``
+    to ``append_indptr[b + 1]``. For MLA's pages ``k`` is ``[tokens, D]`` and ``v`` is None.
     ``float8_e4m3fn`` pages get ``x / scale``, saturating.
     """
     pages, v_pages = _split("append_paged_kv", pages)

@@ -173,7 +173,7 @@ def apply_rope_with_cos_sin_cache_inplace(
 ) -> None:
     """:func:`rotary_embedding` and a cache write in one launch, as SGLang's function does.
 
-    ``enable_pdl`` is programmatic dependent launch, by default on where the card has it.
+    ``enable_pdl`` is programmatic dependent launch, by default on where the GPU has it.
     """
     name = "apply_rope_with_cos_sin_cache_inplace"
     to = _NO_CACHE_WRITE if fused_set_kv_buffer_arg is None else fused_set_kv_buffer_arg
