@@ -1,5 +1,5 @@
-// Turns a kernel entry into a PackedFunc. The entry takes a Call and then one parameter for each in
-// the signature, of exactly this type, or it does not compile:
+// Turns a kernel's entry point into a PackedFunc. The entry takes a Call and then one parameter for
+// each in the signature, of exactly this type, or it does not compile:
 //
 //   real, stored, table   const void* __restrict__; void* __restrict__ if `mut`; null for None
 //   float32               const float* __restrict__; float* __restrict__ if `mut`

@@ -10,9 +10,9 @@ namespace ropewalk::cpu {
 struct Kernels {
   void (*attend)(const AttentionParams&, const RowBlock&);
   // The same bits in two steps, so that threads can share a block: fill a state of StateSize()
-  // floats for each piece, then finish from all of them, laid end to end.
-  void (*attend_piece)(const AttentionParams&, const RowBlock&, int piece, float* state);
-  void (*finish_pieces)(const AttentionParams&, const RowBlock&, float* states);
+  // floats for each split, then combine all of them, laid end to end.
+  void (*attend_split)(const AttentionParams&, const RowBlock&, int split, float* state);
+  void (*combine_splits)(const AttentionParams&, const RowBlock&, float* states);
   // Ignores the length rule: `rotation.turns` must have it applied.
   void (*rope)(const RopeParams&, int first_token, int end_token);
   // Row r is head r % num_heads of token r / num_heads.

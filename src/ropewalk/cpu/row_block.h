@@ -11,31 +11,31 @@
 
 namespace ropewalk::cpu {
 
-// Up to this many rows, vectors run along features, not rows. A block then has all the sequence's
-// rows, for as many KV heads as stay within kMaxFewRowsBlock rows.
-inline constexpr int kFewRows = 16;
-inline constexpr int kMaxFewRowsBlock = 64;
+// Up to this many rows, the decode kernel runs. A block then has all the sequence's
+// rows, for as many KV heads as stay within kMaxDecodeBlockRows rows.
+inline constexpr int kMaxDecodeRows = 16;
+inline constexpr int kMaxDecodeBlockRows = 64;
 // Blocks start at multiples of this, which fills the registers of every instruction set.
 inline constexpr int kRowStep = 48;
 inline constexpr int kMaxBlockRows = 8 * kRowStep;
-// Pieces start at multiples of this.
+// KV splits start at multiples of this.
 inline constexpr int kKeyStep = 64;
 
-// Runs of keys that are attended to apart, then joined from first to last.
-struct Pieces {
+// Split-KV: ranges of keys that are attended to apart, then combined from first to last.
+struct KvSplits {
   int32_t first_key = 0;
   int32_t length = 0;
   int32_t count = 1;
 
-  ROPEWALK_INLINE KeyRange operator[](int piece) const {
-    return {first_key + piece * length, first_key + (piece + 1) * length};
+  ROPEWALK_INLINE KeyRange operator[](int split) const {
+    return {first_key + split * length, first_key + (split + 1) * length};
   }
 };
 
 // The same run of rows for each of a run of KV heads.
 struct RowBlock {
   Sequence sequence;
-  Pieces pieces;
+  KvSplits splits;
   int32_t first_head = 0;
   int32_t num_heads = 1;
   int32_t first_row = 0;
@@ -81,15 +81,15 @@ ROPEWALK_INLINE int RowsOf(const AttentionParams& p, const Sequence& sequence) {
   return sequence.queries.size * p.GroupSize();
 }
 
-// Needs a sequence with rows. One with many of them has work for all threads without being cut.
-ROPEWALK_INLINE Pieces PiecesOf(const AttentionParams& p, const Sequence& sequence) {
-  constexpr int kMostPieces = 32, kMostRows = 256;
+// Needs a sequence with rows. One with many of them has work for all threads without split-KV.
+ROPEWALK_INLINE KvSplits KvSplitsOf(const AttentionParams& p, const Sequence& sequence) {
+  constexpr int kMaxSplits = 32, kMaxSplitRows = 256;
   const int rows = RowsOf(p, sequence);
-  const int shortest = rows <= kFewRows ? 256 : 512;
+  const int shortest = rows <= kMaxDecodeRows ? 256 : 512;
   const KeyRange range = RowsRange(p, sequence, 0, sequence.queries.size - 1);
   const int first_key = range.begin / kKeyStep * kKeyStep;
   const int keys = Max(range.end - first_key, 1);
-  const int wanted = rows > kMostRows ? 1 : Clamp(keys / shortest, 1, kMostPieces);
+  const int wanted = rows > kMaxSplitRows ? 1 : Clamp(keys / shortest, 1, kMaxSplits);
   const int length = CeilDiv(keys, wanted * kKeyStep) * kKeyStep;
   return {first_key, length, CeilDiv(keys, length)};
 }
@@ -97,7 +97,7 @@ ROPEWALK_INLINE Pieces PiecesOf(const AttentionParams& p, const Sequence& sequen
 // Rounds up to whole vectors of the widest instruction set.
 ROPEWALK_INLINE int Padded(int count) { return CeilDiv(count, 16) * 16; }
 
-// The floats in the unfinished result of `rows` rows.
+// The floats in the partial state of `rows` rows.
 ROPEWALK_INLINE int64_t StateSize(const AttentionParams& p, int rows) {
   return 2 * Padded(rows) + int64_t{rows} * Padded(p.v_dim);
 }

@@ -1,4 +1,4 @@
-// The C++ API. Each operation is a parameter struct of `core`: AttentionParams, RopeParams,
+// Checks and dispatch. Each operation is a parameter struct of `core`: AttentionParams, RopeParams,
 // MergeParams, CopyPageParams, MoveSlotsParams or GatherSlotsParams. The caller vouches that the
 // views match the sizes and overlap only as the struct allows; core/overlap.h can tell.
 #pragma once

@@ -11,7 +11,7 @@ using namespace ropewalk::cpu::testing;
 
 namespace {
 
-// Both kernels, several pieces, several blocks, more queries than keys, and empty sequences.
+// Both kernels, several KV splits, several blocks, more queries than keys, and empty sequences.
 const std::vector<Sequence> kMixed = {{1, 1},    {1, 37}, {1, 0},   {0, 5}, {3, 70},   {1, 1100},
                                       {7, 1030}, {9, 0},  {30, 11}, {4, 2}, {200, 230}};
 const std::vector<Sequence> kSmall = {{1, 37}, {3, 70}, {1, 0}, {29, 75}};

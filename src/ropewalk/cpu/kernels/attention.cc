@@ -1,4 +1,7 @@
-// Attention for one block of rows: each piece of its keys, their join, and the output.
+// Attention for one block of rows, as in FlashAttention: keys stream through an online softmax, so
+// no score matrix is stored. The decode or the prefill kernel makes a partial state for each KV
+// split. This file has the split-KV combine, always from first split to last, and the epilogue,
+// which adds the sinks, normalises and writes the output and LSE.
 #include "ropewalk/cpu/kernels/attention_task.h"
 #include "ropewalk/cpu/kernels/entry_points.h"
 #include "ropewalk/cpu/scratch.h"
@@ -6,26 +9,26 @@
 namespace ropewalk::cpu::ROPEWALK_ISA {
 namespace {
 
-void Fill(const Task& task, int piece, const State& state) {
-  const bool few = RowsOf(task.p, task.block.sequence) <= kFewRows;
-  (few ? AttendFewRows : AttendManyRows)(task, task.block.pieces[piece], state);
+void AttendKeys(const Task& task, int split, const State& state) {
+  const bool decode = RowsOf(task.p, task.block.sequence) <= kMaxDecodeRows;
+  (decode ? AttendDecode : AttendPrefill)(task, task.block.splits[split], state);
 }
 
-void Join(const AttentionParams& p, int rows, const Softmax& softmax, const State& total,
-          const State& next) {
+void Combine(const AttentionParams& p, int rows, const Softmax& softmax, const State& total,
+             const State& next) {
   for (int first = 0; first < rows; first += kLanes) {
     const int count = Min(kLanes, rows - first);
-    const Softmax::Joined joined =
-        softmax.Join(Load(total.max + first, count), Load(total.sum + first, count),
-                     Load(next.max + first, count), Load(next.sum + first, count));
-    Store(total.max + first, joined.max);
-    Store(total.sum + first, joined.sum);
+    const Softmax::Merged merged =
+        softmax.Merge(Load(total.max + first, count), Load(total.sum + first, count),
+                      Load(next.max + first, count), Load(next.sum + first, count));
+    Store(total.max + first, merged.max);
+    Store(total.sum + first, merged.sum);
     for (int i = 0; i < count; ++i) {
       float* a = total.values + (first + i) * total.stride;
       const float* b = next.values + (first + i) * next.stride;
-      const Vec carry_a = Splat(joined.carry_a[i]), carry_b = Splat(joined.carry_b[i]);
+      const Vec rescale_a = Splat(merged.rescale_a[i]), rescale_b = Splat(merged.rescale_b[i]);
       for (int d = 0; d < p.v_dim; d += kLanes) {
-        Store(a + d, Fma(Load(a + d), carry_a, Load(b + d) * carry_b));
+        Store(a + d, Fma(Load(a + d), rescale_a, Load(b + d) * rescale_b));
       }
     }
   }
@@ -47,10 +50,10 @@ void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& s
   if (p.sinks) {
     Vec sinks{};
     for (int i = 0; i < count; ++i) sinks[i] = p.sinks[heads[i]] * kLog2E;
-    const Softmax::Joined joined = Softmax{}.Join(max, sum, sinks, Splat(1.0f));
-    max = joined.max;
-    sum = joined.sum;
-    factor *= joined.carry_a;
+    const Softmax::Merged merged = Softmax{}.Merge(max, sum, sinks, Splat(1.0f));
+    max = merged.max;
+    sum = merged.sum;
+    factor *= merged.rescale_a;
   }
   sum = sum == 0 ? Splat(1.0f) : sum;  // no key: the values are 0 and the maximum is -inf
   const Vec lse = max + Log2(sum);
@@ -80,27 +83,27 @@ void Write(const AttentionParams& p, const RowBlock& block, const Softmax& softm
 void Attend(const AttentionParams& p, const RowBlock& block) {
   const Task task(p, block);
   const int64_t size = StateSize(p, block.Size());
-  float* memory = Scratch(Use::kStates, block.pieces.count > 1 ? 2 * size : size);
+  float* memory = Scratch(Use::kStates, block.splits.count > 1 ? 2 * size : size);
   const State total(p, block.Size(), memory);
-  Fill(task, 0, total);
-  for (int piece = 1; piece < block.pieces.count; ++piece) {
+  AttendKeys(task, 0, total);
+  for (int split = 1; split < block.splits.count; ++split) {
     const State next(p, block.Size(), memory + size);
-    Fill(task, piece, next);
-    Join(p, block.Size(), task.scaling.softmax, total, next);
+    AttendKeys(task, split, next);
+    Combine(p, block.Size(), task.scaling.softmax, total, next);
   }
   Write(p, block, task.scaling.softmax, total);
 }
 
-void AttendPiece(const AttentionParams& p, const RowBlock& block, int piece, float* state) {
-  Fill(Task(p, block), piece, State(p, block.Size(), state));
+void AttendSplit(const AttentionParams& p, const RowBlock& block, int split, float* state) {
+  AttendKeys(Task(p, block), split, State(p, block.Size(), state));
 }
 
-void FinishPieces(const AttentionParams& p, const RowBlock& block, float* states) {
+void CombineSplits(const AttentionParams& p, const RowBlock& block, float* states) {
   const Softmax softmax = Scaling(p).softmax;
   const int64_t size = StateSize(p, block.Size());
   const State total(p, block.Size(), states);
-  for (int piece = 1; piece < block.pieces.count; ++piece) {
-    Join(p, block.Size(), softmax, total, State(p, block.Size(), states + piece * size));
+  for (int split = 1; split < block.splits.count; ++split) {
+    Combine(p, block.Size(), softmax, total, State(p, block.Size(), states + split * size));
   }
   Write(p, block, softmax, total);
 }

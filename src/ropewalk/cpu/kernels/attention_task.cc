@@ -40,7 +40,7 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
       tree_(TreeOf(p, block.sequence)) {
   first_tree_key = block.sequence.keys.size - tree_.size;
   WithType(p.dtype, [&]<class T>(T) { LoadRows<T>(); });
-  if (RowsOf(p, block.sequence) <= kFewRows) return;
+  if (RowsOf(p, block.sequence) <= kMaxDecodeRows) return;
   for (int row = block.Size(); row < Padded(block.Size()); ++row) {
     tokens[row] = tokens[row - 1];
     begins[row] = begins[row - 1];
@@ -82,16 +82,16 @@ void Task::LoadRows() {
   }
 }
 
-Sight Task::SightOf(int first_row, int count) const {
+Visibility Task::VisibilityOf(int first_row, int count) const {
   const int size = block.sequence.keys.size;
-  Sight sight{{first_tree_key, tree_.size > 0 ? size : 0}, {0, first_tree_key}};
+  Visibility visibility{{first_tree_key, tree_.size > 0 ? size : 0}, {0, first_tree_key}};
   for (int row = first_row; row < first_row + count; ++row) {
-    sight.all = Intersect(sight.all, {begins[row], ends[row]});
+    visibility.all = Intersect(visibility.all, {begins[row], ends[row]});
     if (begins[row] == ends[row]) continue;
-    sight.any = {Min(sight.any.begin, begins[row]), Max(sight.any.end, ends[row])};
+    visibility.any = {Min(visibility.any.begin, begins[row]), Max(visibility.any.end, ends[row])};
   }
-  sight.any.end = Max(sight.any.begin, sight.any.end);
-  return sight;
+  visibility.any.end = Max(visibility.any.begin, visibility.any.end);
+  return visibility;
 }
 
 void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const {

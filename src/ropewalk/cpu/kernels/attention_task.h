@@ -7,7 +7,8 @@
 
 namespace ropewalk::cpu::ROPEWALK_ISA {
 
-// For each row: its highest score, the sum of its weights, and the weighted sum of values.
+// The online softmax state. For each row: its highest score, the sum of its weights, and the
+// weighted sum of values.
 struct State {
   State(const AttentionParams& p, int rows, float* memory)
       : max(memory), sum(max + Padded(rows)), values(sum + Padded(rows)), stride(Padded(p.v_dim)) {}
@@ -32,7 +33,7 @@ ROPEWALK_INLINE KeyRange Intersect(KeyRange a, KeyRange b) {
 }
 
 // What a group of rows sees.
-struct Sight {
+struct Visibility {
   KeyRange any;  // holds every key that some row sees
   KeyRange all;  // every row sees each of these
 
@@ -46,7 +47,7 @@ class Task {
  public:
   Task(const AttentionParams& p, const RowBlock& block);
 
-  Sight SightOf(int first_row, int count) const;
+  Visibility VisibilityOf(int first_row, int count) const;
 
   ROPEWALK_INLINE bool Sees(int row, int key) const {
     return ropewalk::Sees(p, block.sequence, tree_, tokens[row], {begins[row], ends[row]}, key);
@@ -78,8 +79,8 @@ class Task {
   Span tree_;
 };
 
-// Each fills `state` from the keys of one piece.
-void AttendFewRows(const Task& task, KeyRange piece, const State& state);
-void AttendManyRows(const Task& task, KeyRange piece, const State& state);
+// Each fills `state` from the keys of one split.
+void AttendDecode(const Task& task, KeyRange split, const State& state);
+void AttendPrefill(const Task& task, KeyRange split, const State& state);
 
 }  // namespace ropewalk::cpu::ROPEWALK_ISA

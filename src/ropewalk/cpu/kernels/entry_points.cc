@@ -2,6 +2,6 @@
 
 namespace ropewalk::cpu::ROPEWALK_ISA {
 
-extern const Kernels kKernels{Attend, AttendPiece, FinishPieces, Rope, Merge};
+extern const Kernels kKernels{Attend, AttendSplit, CombineSplits, Rope, Merge};
 
 }  // namespace ropewalk::cpu::ROPEWALK_ISA

@@ -1,4 +1,5 @@
-// Joins two finished attention results.
+// Merges two finished attention states by their LSE, as in FlashInfer's cascade attention. A thread
+// takes a range of rows, and finds the weights of one vector of rows at a time.
 #include "ropewalk/cpu/kernels/entry_points.h"
 #include "ropewalk/cpu/kernels/softmax.h"
 
@@ -29,10 +30,10 @@ void MergeRows(const MergeParams& p, int first_row, int count) {
     lse_a[i] = p.a_lse.data[p.a_lse.Offset(tokens[i], heads[i])];
     lse_b[i] = p.b_lse.data[p.b_lse.Offset(tokens[i], heads[i])];
   }
-  const Softmax::Joined joined = Softmax{}.Join(lse_a, Splat(1.0f), lse_b, Splat(1.0f));
-  const Vec share_a = lse_a == -kInfinity ? Vec{} : joined.carry_a / joined.sum;
-  const Vec share_b = lse_b == -kInfinity ? Vec{} : joined.carry_b / joined.sum;
-  const Vec lse = joined.max + Log2(joined.sum);
+  const Softmax::Merged merged = Softmax{}.Merge(lse_a, Splat(1.0f), lse_b, Splat(1.0f));
+  const Vec share_a = lse_a == -kInfinity ? Vec{} : merged.rescale_a / merged.sum;
+  const Vec share_b = lse_b == -kInfinity ? Vec{} : merged.rescale_b / merged.sum;
+  const Vec lse = merged.max + Log2(merged.sum);
   for (int i = 0; i < count; ++i) {
     const int token = tokens[i], head = heads[i];
     Blend(static_cast<const T*>(p.a.data) + p.a.Offset(token, head), share_a[i],

@@ -1,4 +1,6 @@
-// Rotates q and k, copies v, and stores k and v in a cache.
+// Rotary position embedding (RoFormer), fused with the cache write. A thread takes a range of
+// tokens. For each it finds the angles once, rotates every head of q and k, and stores k and v in
+// the cache.
 #include "ropewalk/cpu/kernels/entry_points.h"
 #include "ropewalk/cpu/kernels/rotator.h"
 #include "ropewalk/cpu/scratch.h"

@@ -1,5 +1,6 @@
-// The softmax arithmetic that attention and merging share. It calls no maths library, whose
-// results differ between machines.
+// Online softmax (Milakov and Gimelshein, 2018): a row keeps its maximum and its sum, and what it
+// has accumulated is rescaled when the maximum grows. Attention and merging share this arithmetic.
+// It calls no maths library, whose results differ between machines.
 #pragma once
 
 #include "ropewalk/cpu/kernels/convert.h"
@@ -61,24 +62,26 @@ struct Softmax {
   }
 
   // What to subtract from scores whose maximum is `max`.
-  static ROPEWALK_INLINE Vec Origin(Vec max) { return max == -kInfinity ? Vec{} : max; }
+  static ROPEWALK_INLINE Vec SafeMax(Vec max) { return max == -kInfinity ? Vec{} : max; }
 
-  ROPEWALK_INLINE Vec Weight(Vec score, Vec origin) const { return Exp2((score - origin) * scale); }
+  ROPEWALK_INLINE Vec Weight(Vec score, Vec safe_max) const {
+    return Exp2((score - safe_max) * scale);
+  }
 
   // The factor for sums that were made under `max`, once the maximum has become `new_max`.
-  ROPEWALK_INLINE Vec Carry(Vec max, Vec new_max) const {
+  ROPEWALK_INLINE Vec Rescale(Vec max, Vec new_max) const {
     return max == new_max ? Splat(1.0f) : Weight(max, new_max);
   }
 
   // Two sums of weights, each under its own maximum, as one.
-  struct Joined {
-    Vec max, sum, carry_a, carry_b;
+  struct Merged {
+    Vec max, sum, rescale_a, rescale_b;
   };
 
-  ROPEWALK_INLINE Joined Join(Vec max_a, Vec sum_a, Vec max_b, Vec sum_b) const {
+  ROPEWALK_INLINE Merged Merge(Vec max_a, Vec sum_a, Vec max_b, Vec sum_b) const {
     const Vec max = Larger(max_a, max_b);
-    const Vec carry_a = Carry(max_a, max), carry_b = Carry(max_b, max);
-    return {max, Fma(sum_a, carry_a, sum_b * carry_b), carry_a, carry_b};
+    const Vec rescale_a = Rescale(max_a, max), rescale_b = Rescale(max_b, max);
+    return {max, Fma(sum_a, rescale_a, sum_b * rescale_b), rescale_a, rescale_b};
   }
 };
 

@@ -1,6 +1,7 @@
-// Attention for a few rows, as in decoding. Memory sets the pace, so K and V are read where they
-// lie, once for all rows, with vectors along their features. A tile goes through all the heads of
-// the block before the next begins, which follows the order of memory.
+// The decode kernel, for a few rows. One thread takes one KV split, as in Flash-Decoding, and for
+// each tile of keys does QK, the online softmax and PV. Memory sets the pace, so K and V are read
+// in place, once for all the rows of a GQA group, with vectors along their features. A tile goes
+// through all the heads of the block before the next begins, which follows the order of memory.
 #include "ropewalk/cpu/kernels/attention_task.h"
 #include "ropewalk/cpu/scratch.h"
 
@@ -49,7 +50,8 @@ ROPEWALK_INLINE void AddProducts(Vec (&sums)[kRows][kKeys], const float* queries
 
 // Writes the dot products of `kRows` queries with `count` keys, a multiple of the lanes.
 template <class T, class Next, int kRows>
-void Dots(const float* queries, int stride, int dim, const Stream& keys, int count, float* scores) {
+void MultiplyQK(const float* queries, int stride, int dim, const Stream& keys, int count,
+                float* scores) {
   // One row has no loads to share, and memory is faster when read nearly in order.
   constexpr int kKeys = kRows > 1 && kRows * 4 <= kSums ? 4 : 2;
   for (int first = 0; first < count; first += kLanes) {
@@ -86,10 +88,10 @@ void Dots(const float* queries, int stride, int dim, const Stream& keys, int cou
   }
 }
 
-// out = out * carry + weights x values, for a group of rows.
-struct Weighing {
+// out = out * rescale + weights x values, for a group of rows.
+struct PVOperands {
   const float* weights;  // [rows][kTile]
-  const float* carries;
+  const float* rescales;
   Stream values;
   int count;
   float* out;
@@ -97,7 +99,7 @@ struct Weighing {
 };
 
 template <class T, int kRows, int kVectors, class... Count>
-ROPEWALK_INLINE void WeighFeatures(const Weighing& w, int first, Count... lanes) {
+ROPEWALK_INLINE void AccumulateFeatures(const PVOperands& w, int first, Count... lanes) {
   Vec sums[kRows][kVectors] = {};
   for (int key = 0; key < w.count; ++key) {
     const T* row = w.values.now.Row<T>(key) + first;
@@ -118,32 +120,32 @@ ROPEWALK_INLINE void WeighFeatures(const Weighing& w, int first, Count... lanes)
   ROPEWALK_UNROLL
   for (int r = 0; r < kRows; ++r) {
     float* out = w.out + r * w.stride + first;
-    const Vec carry = Splat(w.carries[r]);
+    const Vec rescale = Splat(w.rescales[r]);
     ROPEWALK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      Store(out + v * kLanes, Fma(Load(out + v * kLanes), carry, sums[r][v]));
+      Store(out + v * kLanes, Fma(Load(out + v * kLanes), rescale, sums[r][v]));
     }
   }
 }
 
 // Takes the widest slices of features that the registers hold, then narrower ones for the rest.
 template <class T, int kRows, int kVectors = Min(8, kSums / (kRows == 3 ? 4 : kRows))>
-void Weigh(const Weighing& w, int first, int dim) {
+void AccumulatePV(const PVOperands& w, int first, int dim) {
   for (; first + kVectors * kLanes <= dim; first += kVectors * kLanes) {
-    WeighFeatures<T, kRows, kVectors>(w, first);
+    AccumulateFeatures<T, kRows, kVectors>(w, first);
   }
   if (first == dim) return;
   if constexpr (kVectors > 1) {
-    Weigh<T, kRows, kVectors / 2>(w, first, dim);
+    AccumulatePV<T, kRows, kVectors / 2>(w, first, dim);
   } else if constexpr (kLanes > kHeadDimStep) {
-    WeighFeatures<T, kRows, 1>(w, first, kHeadDimStep);
+    AccumulateFeatures<T, kRows, 1>(w, first, kHeadDimStep);
   }
 }
 
 template <class T>
-class FewRows {
+class DecodeKernel {
  public:
-  FewRows(const Task& task, const State& state)
+  DecodeKernel(const Task& task, const State& state)
       : task_(task),
         p_(task.p),
         state_(state),
@@ -151,31 +153,31 @@ class FewRows {
         head_rows_(task.block.rows_per_head),
         rows_(task.block.Size()) {}
 
-  void Run(KeyRange piece) {
+  void Run(KeyRange split) {
     for (int row = 0; row < rows_; ++row) {
       state_.max[row] = -kInfinity;
       for (Vec& part : sums_[row]) part = Vec{};
     }
     std::memset(state_.values, 0, rows_ * state_.stride * sizeof(float));
 
-    const Sight sight = task_.SightOf(0, head_rows_);
-    const KeyRange keys = Intersect(sight.any, piece);
-    if (keys.begin < keys.end) Locate(keys.begin, sight.any.end, 0);
+    const Visibility visibility = task_.VisibilityOf(0, head_rows_);
+    const KeyRange keys = Intersect(visibility.any, split);
+    if (keys.begin < keys.end) Locate(keys.begin, visibility.any.end, 0);
     for (int first = keys.begin, now = 0; first < keys.end; first += kTile, now ^= 1) {
       const KeyRange tile{first, Min(first + kTile, keys.end)};
-      // The next piece usually falls to this thread too.
-      const int next = tile.end < sight.any.end ? now ^ 1 : now;
-      if (next != now) Locate(tile.end, sight.any.end, next);
-      const bool masked = sight.HidesSomeOf(tile);
+      // The next split usually falls to this thread too.
+      const int next = tile.end < visibility.any.end ? now ^ 1 : now;
+      if (next != now) Locate(tile.end, visibility.any.end, next);
+      const bool masked = visibility.HidesSomeOf(tile);
       for (int head = 0; head < heads_; ++head) {
         Score(tile, head,
               {Keys(now, head), head + 1 < heads_ ? Keys(now, head + 1) : Values(now, 0)});
       }
-      for (int row = 0; row < rows_; ++row) ToWeights(row, tile, masked);
+      for (int row = 0; row < rows_; ++row) OnlineSoftmax(row, tile, masked);
       for (int head = 0; head < heads_; ++head) {
         const Stream values{Values(now, head),
                             head + 1 < heads_ ? Values(now, head + 1) : Keys(next, 0)};
-        masked ? WeighVisible(tile, head, values) : WeighAll(tile, head, values);
+        masked ? AccumulateVisible(tile, head, values) : AccumulateAll(tile, head, values);
       }
     }
 
@@ -224,12 +226,12 @@ class FewRows {
   void ScoreAs(int head, const Stream& keys, int count) {
     const int stride = task_.query_stride;
     ForEachGroup(head, [&](int row, auto rows) {
-      Dots<Key, T, rows.kValue>(task_.queries + row * stride, stride, p_.qk_dim, keys,
-                                RoundUp(count, kLanes), scores_[row]);
+      MultiplyQK<Key, T, rows.kValue>(task_.queries + row * stride, stride, p_.qk_dim, keys,
+                                      RoundUp(count, kLanes), scores_[row]);
     });
   }
 
-  ROPEWALK_INLINE void ToWeights(int row, KeyRange tile, bool masked) {
+  ROPEWALK_INLINE void OnlineSoftmax(int row, KeyRange tile, bool masked) {
     const Softmax softmax = task_.scaling.softmax;
     const int count = tile.end - tile.begin;
     float* scores = scores_[row];
@@ -245,34 +247,34 @@ class FewRows {
       max = Larger(score[v], max);
     }
     max = MaxOfLanes(max);
-    const Vec carry = softmax.Carry(old_max, max), origin = Softmax::Origin(max);
+    const Vec rescale = softmax.Rescale(old_max, max), safe_max = Softmax::SafeMax(max);
     state_.max[row] = max[0];
-    carries_[row] = carry[0];
+    rescales_[row] = rescale[0];
     Vec added[kParts] = {};
     ROPEWALK_UNROLL
     for (int v = 0; v < kTile / kLanes; ++v) {
-      const Vec weight = softmax.Weight(score[v], origin);
+      const Vec weight = softmax.Weight(score[v], safe_max);
       Store(scores + v * kLanes, weight);
       added[v % kParts] += weight;
     }
     for (int part = 0; part < kParts; ++part) {
-      sums_[row][part] = Fma(sums_[row][part], carry, added[part]);
+      sums_[row][part] = Fma(sums_[row][part], rescale, added[part]);
     }
   }
 
-  Weighing WeighingOf(int row, const Stream& values, int count) const {
-    return {scores_[row], carries_ + row, values, count, state_.values + row * state_.stride,
+  PVOperands OperandsOf(int row, const Stream& values, int count) const {
+    return {scores_[row], rescales_ + row, values, count, state_.values + row * state_.stride,
             state_.stride};
   }
 
-  void WeighAll(KeyRange tile, int head, const Stream& values) {
+  void AccumulateAll(KeyRange tile, int head, const Stream& values) {
     ForEachGroup(head, [&](int row, auto rows) {
-      Weigh<T, rows.kValue>(WeighingOf(row, values, tile.end - tile.begin), 0, p_.v_dim);
+      AccumulatePV<T, rows.kValue>(OperandsOf(row, values, tile.end - tile.begin), 0, p_.v_dim);
     });
   }
 
   // Leaves hidden values out, since a weight of 0 would not hide a NaN.
-  void WeighVisible(KeyRange tile, int head, const Stream& values) {
+  void AccumulateVisible(KeyRange tile, int head, const Stream& values) {
     for (int row = head * head_rows_; row < (head + 1) * head_rows_; ++row) {
       const void* visible[kTile];
       int count = 0;
@@ -281,7 +283,8 @@ class FewRows {
         visible[count] = values.now.rows[i];
         scores_[row][count++] = scores_[row][i];
       }
-      Weigh<T, 1>(WeighingOf(row, {{visible, values.now.offset}, values.next}, count), 0, p_.v_dim);
+      AccumulatePV<T, 1>(OperandsOf(row, {{visible, values.now.offset}, values.next}, count), 0,
+                         p_.v_dim);
     }
   }
 
@@ -293,15 +296,15 @@ class FewRows {
   const int rows_;
   const void* k_rows_[2][kTile];  // this tile's and the next one's
   const void* v_rows_[2][kTile];
-  Vec sums_[kMaxFewRowsBlock][kParts];
-  alignas(64) float scores_[kMaxFewRowsBlock][kTile];
-  float carries_[kMaxFewRowsBlock];
+  Vec sums_[kMaxDecodeBlockRows][kParts];
+  alignas(64) float scores_[kMaxDecodeBlockRows][kTile];
+  float rescales_[kMaxDecodeBlockRows];
 };
 
 }  // namespace
 
-void AttendFewRows(const Task& task, KeyRange piece, const State& state) {
-  WithCacheType(task.p.kv_dtype, [&]<class T>(T) { FewRows<T>(task, state).Run(piece); });
+void AttendDecode(const Task& task, KeyRange split, const State& state) {
+  WithCacheType(task.p.kv_dtype, [&]<class T>(T) { DecodeKernel<T>(task, state).Run(split); });
 }
 
 }  // namespace ropewalk::cpu::ROPEWALK_ISA

@@ -1,6 +1,8 @@
-// Attention for many rows, as in prefill. Each lane is a row, so K and V need no transposing and
-// the softmax never crosses lanes. Tiles start at fixed keys and a hidden key changes nothing,
-// which makes a row's bits independent of the rows beside it.
+// The prefill kernel: FlashAttention's tiling, around a GEMM micro-kernel in the style of BLIS. One
+// thread packs a tile of K and V, and each panel of its rows then does QK, the online softmax and
+// PV on that tile. Each lane is a row, so K and V need no transposing and the softmax never crosses
+// lanes. Tiles start at fixed keys and a masked key changes nothing, which makes a row's bits
+// independent of the rows beside it.
 #include "ropewalk/cpu/kernels/attention_task.h"
 #include "ropewalk/cpu/scratch.h"
 
@@ -22,7 +24,7 @@ struct Panel {
   int first_row;
   int num_rows;
   int vectors;
-  Sight sight;
+  Visibility visibility;
   float* queries;
   float* values;
   Vec max[kPanelVectors];
@@ -96,7 +98,8 @@ ROPEWALK_INLINE void Multiply(Vec (&sums)[kStrip][kVectors], const float* scalar
 
 // Runs on to a whole strip of keys; nobody reads those scores.
 template <int kVectors>
-__attribute__((noinline)) void Dots(const Panel& panel, const Tile& tile, int dim, float* scores) {
+__attribute__((noinline)) void MultiplyQK(const Panel& panel, const Tile& tile, int dim,
+                                          float* scores) {
   const int count = tile.keys.end - tile.keys.begin;
   for (int key = 0; key < count; key += kStrip) {
     tile.prefetcher.Step();
@@ -110,10 +113,10 @@ __attribute__((noinline)) void Dots(const Panel& panel, const Tile& tile, int di
   }
 }
 
-// values = values * carries + weights x tile.
+// values = values * rescales + weights x tile.
 template <int kVectors, bool kSkipHidden>
-__attribute__((noinline)) void Weigh(const Panel& panel, const Tile& tile, int dim,
-                                     const float* weights, const Vec* carries) {
+__attribute__((noinline)) void AccumulatePV(const Panel& panel, const Tile& tile, int dim,
+                                            const float* weights, const Vec* rescales) {
   const int count = tile.keys.end - tile.keys.begin;
   float* out = panel.values;
   for (int feature = 0; feature < dim; feature += kStrip) {
@@ -124,16 +127,16 @@ __attribute__((noinline)) void Weigh(const Panel& panel, const Tile& tile, int d
     for (int i = 0; i < kStrip; ++i) {
       ROPEWALK_UNROLL
       for (int v = 0; v < kVectors; ++v, out += kLanes) {
-        Store(out, Fma(Load(out), carries[v], sums[i][v]));
+        Store(out, Fma(Load(out), rescales[v], sums[i][v]));
       }
     }
   }
 }
 
 template <int kVectors>
-ROPEWALK_INLINE void ToWeights(Softmax softmax, Panel& panel, float* scores, int count,
-                               Vec* carries) {
-  Vec max[kVectors], origin[kVectors], added[kVectors] = {};
+ROPEWALK_INLINE void OnlineSoftmax(Softmax softmax, Panel& panel, float* scores, int count,
+                                   Vec* rescales) {
+  Vec max[kVectors], safe_max[kVectors], added[kVectors] = {};
   ROPEWALK_UNROLL
   for (int v = 0; v < kVectors; ++v) max[v] = panel.max[v];
   for (int key = 0; key < count; ++key) {
@@ -143,20 +146,20 @@ ROPEWALK_INLINE void ToWeights(Softmax softmax, Panel& panel, float* scores, int
     }
   }
   ROPEWALK_UNROLL
-  for (int v = 0; v < kVectors; ++v) origin[v] = Softmax::Origin(max[v]);
+  for (int v = 0; v < kVectors; ++v) safe_max[v] = Softmax::SafeMax(max[v]);
   for (int key = 0; key < count; ++key) {
     ROPEWALK_UNROLL
     for (int v = 0; v < kVectors; ++v, scores += kLanes) {
-      const Vec weight = softmax.Weight(Load(scores), origin[v]);
+      const Vec weight = softmax.Weight(Load(scores), safe_max[v]);
       Store(scores, weight);
       added[v] += weight;
     }
   }
   ROPEWALK_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    carries[v] = softmax.Carry(panel.max[v], max[v]);
+    rescales[v] = softmax.Rescale(panel.max[v], max[v]);
     panel.max[v] = max[v];
-    panel.sum[v] = Fma(panel.sum[v], carries[v], added[v]);
+    panel.sum[v] = Fma(panel.sum[v], rescales[v], added[v]);
   }
 }
 
@@ -196,17 +199,17 @@ template <int kVectors>
 void AttendTile(const Task& task, Panel& panel, const Tile& tile, float* scores) {
   const AttentionParams& p = task.p;
   const int count = tile.keys.end - tile.keys.begin;
-  const bool masked = panel.sight.HidesSomeOf(tile.keys);
-  Vec carries[kVectors];
-  Dots<kVectors>(panel, tile, p.qk_dim, scores);
+  const bool masked = panel.visibility.HidesSomeOf(tile.keys);
+  Vec rescales[kVectors];
+  MultiplyQK<kVectors>(panel, tile, p.qk_dim, scores);
   task.scaling.softmax.Cap(scores, count * kVectors * kLanes);
   if (masked) Hide(task, panel, tile.keys, -kInfinity, scores);
-  ToWeights<kVectors>(task.scaling.softmax, panel, scores, count, carries);
+  OnlineSoftmax<kVectors>(task.scaling.softmax, panel, scores, count, rescales);
   if (!masked || ValuesAreFinite(tile, p.v_dim)) {
-    return Weigh<kVectors, false>(panel, tile, p.v_dim, scores, carries);
+    return AccumulatePV<kVectors, false>(panel, tile, p.v_dim, scores, rescales);
   }
   Hide(task, panel, tile.keys, kHiddenWeight, scores);
-  Weigh<kVectors, true>(panel, tile, p.v_dim, scores, carries);
+  AccumulatePV<kVectors, true>(panel, tile, p.v_dim, scores, rescales);
 }
 
 // Reads whole squares of lanes x lanes, and writes only the first `columns` rows of the target.
@@ -232,7 +235,7 @@ void Begin(const Task& task, int first_row, float* memory, Panel& panel) {
   panel.first_row = first_row;
   panel.num_rows = Min(kPanelRows, task.block.Size() - first_row);
   panel.vectors = CeilDiv(panel.num_rows, kLanes);
-  panel.sight = task.SightOf(first_row, panel.num_rows);
+  panel.visibility = task.VisibilityOf(first_row, panel.num_rows);
   const int width = panel.vectors * kLanes;
   panel.queries = memory;
   panel.values = memory + p.qk_dim * width;
@@ -268,13 +271,13 @@ class TileBuffer {
         v_(ValuesAreKeys() ? k_ : k_ + (kTile + kStrip) * k_stride_) {}
 
   // `next` is what the following call will ask for, after about `steps` steps of the prefetcher.
-  void Fill(KeyRange keys, KeyRange next, int steps) {
+  void Pack(KeyRange keys, KeyRange next, int steps) {
     const AttentionParams& p = task_.p;
     const int count = keys.end - keys.begin;
     if (first_key_ < 0) task_.Locate(keys, k_rows_, v_rows_);
     first_key_ = keys.begin;
     task_.UnpackKeys(keys, k_rows_, 0, k_, k_stride_);
-    // Dots runs on into these rows, where stale bits could be slow subnormals.
+    // MultiplyQK runs on into these rows, where stale bits could be slow subnormals.
     std::memset(k_ + count * k_stride_, 0, kStrip * k_stride_ * sizeof(float));
     WithCacheType(p.kv_dtype, [&]<class T>(T) {
       for (int i = 0; i < count && v_ != k_; ++i) {
@@ -317,7 +320,7 @@ class TileBuffer {
 
 }  // namespace
 
-void AttendManyRows(const Task& task, KeyRange piece, const State& state) {
+void AttendPrefill(const Task& task, KeyRange split, const State& state) {
   const AttentionParams& p = task.p;
   const int rows = task.block.Size(), num_panels = CeilDiv(rows, kPanelRows);
   const int panel_size = kPanelRows * (p.qk_dim + Padded(p.v_dim));
@@ -330,13 +333,13 @@ void AttendManyRows(const Task& task, KeyRange piece, const State& state) {
   for (int i = 0; i < num_panels; ++i) {
     Begin(task, i * kPanelRows, panel_memory + i * panel_size, panels[i]);
   }
-  const KeyRange keys = Intersect(task.SightOf(0, rows).any, piece);
+  const KeyRange keys = Intersect(task.VisibilityOf(0, rows).any, split);
   for (int first = keys.begin / kTile * kTile; first < keys.end; first += kTile) {
     const KeyRange tile = Intersect(keys, {first, first + kTile});
-    buffer.Fill(tile, Intersect(keys, {first + kTile, first + 2 * kTile}),
+    buffer.Pack(tile, Intersect(keys, {first + kTile, first + 2 * kTile}),
                 num_panels * (kTile + p.v_dim) / kStrip);
     for (int i = 0; i < num_panels; ++i) {
-      const KeyRange seen = Intersect(tile, panels[i].sight.any);
+      const KeyRange seen = Intersect(tile, panels[i].visibility.any);
       if (seen.begin == seen.end) continue;
       WithConstant<kPanelVectors>(panels[i].vectors, [&](auto vectors) {
         AttendTile<vectors.kValue>(task, panels[i], buffer.Part(seen), scores);
