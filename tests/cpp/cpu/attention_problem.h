@@ -10,7 +10,7 @@
 
 namespace ropewalk::cpu::testing {
 
-struct Sequence {
+struct SequenceSpec {
   int queries = 1;
   int keys = 1;
   int seed = 0;  // the data depend on this and on nothing else in the batch
@@ -36,7 +36,7 @@ struct Shape {
 struct Problem {
   static constexpr int64_t kFirstPosition = 1'000'000;
 
-  Problem(const Shape& shape, std::vector<Sequence> batch) : sequences(std::move(batch)) {
+  Problem(const Shape& shape, std::vector<SequenceSpec> batch) : sequences(std::move(batch)) {
     p.dtype = shape.dtype;
     p.kv_dtype = shape.fp8 ? DType::kFloat8E4M3 : shape.dtype;
     p.num_sequences = sequences.size();
@@ -54,7 +54,7 @@ struct Problem {
 
   // Where a key's row starts in `k` or `v`.
   int64_t Offset(const Pages<const void>& pages, int sequence, int head, int key) const {
-    const Sequence& s = sequences[sequence];
+    const SequenceSpec& s = sequences[sequence];
     if (!p.table.paged) return pages.Offset(0, head, kv_indptr[sequence] + key);
     const int slot = key < s.sink_tokens ? key : key + s.gap, size = p.table.page_size;
     return pages.Offset(page_ids[kv_indptr[sequence] + slot / size], head, slot % size);
@@ -83,19 +83,19 @@ struct Problem {
     return bits;
   }
 
-  std::vector<Sequence> sequences;
+  std::vector<SequenceSpec> sequences;
   AttentionParams p;
   Array q, k, v, out, lse;
   std::vector<int32_t> q_indptr{0}, tree_indptr{0}, enter, leave, page_ids, last, starts, sinks;
   std::vector<int64_t> kv_indptr{0}, positions, first_keys;
 
  private:
-  static bool Descends(const Sequence& s, int node, int ancestor) {
+  static bool Descends(const SequenceSpec& s, int node, int ancestor) {
     while (node > ancestor) node = s.parents[node];
     return node == ancestor;
   }
 
-  void Number(const Sequence& s, int parent, int& clock) {
+  void Number(const SequenceSpec& s, int parent, int& clock) {
     for (int node = 0; node < std::ssize(s.parents); ++node) {
       if (s.parents[node] != parent) continue;
       enter[tree_indptr.back() + node] = clock++;
@@ -105,7 +105,7 @@ struct Problem {
   }
 
   // A query's place among the keys; a tree node's is the keys before the tree plus its depth.
-  static int64_t Place(const Sequence& s, int row) {
+  static int64_t Place(const SequenceSpec& s, int row) {
     if (!s.positions.empty()) return s.positions[row];
     if (s.parents.empty()) return s.keys - s.queries + row;
     int64_t place = s.keys - std::ssize(s.parents) - 1;
@@ -115,7 +115,7 @@ struct Problem {
 
   void BuildIndices(const Shape& shape) {
     const int size = shape.page_size;
-    for (const Sequence& s : sequences) {
+    for (const SequenceSpec& s : sequences) {
       const int slots = s.keys + s.gap;
       q_indptr.push_back(q_indptr.back() + s.queries);
       kv_indptr.push_back(kv_indptr.back() + (size ? CeilDiv(slots, size) : slots));
@@ -167,7 +167,7 @@ struct Problem {
     p.k = Allocate(k, p.qk_dim);
     p.v = shape.latent ? p.k : Allocate(v, p.v_dim);
     for (int sequence = 0; sequence < p.num_sequences; ++sequence) {
-      const Sequence& s = sequences[sequence];
+      const SequenceSpec& s = sequences[sequence];
       std::mt19937 random(s.seed + 1000 * s.keys);
       const auto fill = [&](Array& array, int64_t offset, int64_t count) {
         for (int64_t i = 0; i < count; ++i) array.Set(offset + i, random() * 0x1p-30 - 2);
@@ -182,7 +182,7 @@ struct Problem {
     }
   }
 
-  bool Visible(const Sequence& s, int row, int key) const {
+  bool Visible(const SequenceSpec& s, int row, int key) const {
     const int node = key - (s.keys - std::ssize(s.parents));
     const int first_row_node = std::ssize(s.parents) - s.queries;
     if (node >= 0) {
@@ -197,7 +197,7 @@ struct Problem {
   using Matrix = std::vector<std::vector<double>>;
 
   void CheckHead(int sequence, int kv_head) const {
-    const Sequence& s = sequences[sequence];
+    const SequenceSpec& s = sequences[sequence];
     Matrix keys, values;
     for (int key = 0; key < s.keys; ++key) {
       keys.push_back(RowOf(k, Offset(p.k, sequence, kv_head, key), p.qk_dim));

@@ -12,12 +12,13 @@ using namespace ropewalk::cpu::testing;
 namespace {
 
 // Both kernels, several KV splits, several blocks, more queries than keys, and empty sequences.
-const std::vector<Sequence> kMixed = {{1, 1},    {1, 37}, {1, 0},   {0, 5}, {3, 70},   {1, 1100},
-                                      {7, 1030}, {9, 0},  {30, 11}, {4, 2}, {200, 230}};
-const std::vector<Sequence> kSmall = {{1, 37}, {3, 70}, {1, 0}, {29, 75}};
+const std::vector<SequenceSpec> kMixed = {{1, 1},   {1, 37},   {1, 0},    {0, 5},
+                                          {3, 70},  {1, 1100}, {7, 1030}, {9, 0},
+                                          {30, 11}, {4, 2},    {200, 230}};
+const std::vector<SequenceSpec> kSmall = {{1, 37}, {3, 70}, {1, 0}, {29, 75}};
 
 void Check(
-    const Shape& shape, const std::vector<Sequence>& batch,
+    const Shape& shape, const std::vector<SequenceSpec>& batch,
     const std::function<void(Problem&)>& change = [](Problem&) {}) {
   Problem problem(shape, batch);
   change(problem);
@@ -99,17 +100,17 @@ TEST(SinkTokensBeforeAGap) {
 TEST(MasksByPosition) {
   std::vector<int64_t> scattered;
   for (int i = 0; i < 60; ++i) scattered.push_back(i * 37 % 170 - 10);
-  const std::vector<Sequence> batch = {{.queries = 3, .keys = 90, .positions = {80, 2, -1}},
-                                       {.queries = 60, .keys = 140, .positions = scattered}};
+  const std::vector<SequenceSpec> batch = {{.queries = 3, .keys = 90, .positions = {80, 2, -1}},
+                                           {.queries = 60, .keys = 140, .positions = scattered}};
   for (int window : {0, 9}) Check({}, batch, [&](Problem& t) { t.p.mask.window = window; });
 }
 
 TEST(Trees) {
-  const std::vector<Sequence> batch = {{.queries = 3, .keys = 3, .parents = {-1, 0, 0}},
-                                       {.queries = 2, .keys = 50, .parents = RandomTree(9)},
-                                       {.queries = 5, .keys = 20},
-                                       {.queries = 90, .keys = 1200, .parents = RandomTree(90)},
-                                       {.queries = 20, .keys = 99, .parents = RandomTree(70)}};
+  const std::vector<SequenceSpec> batch = {{.queries = 3, .keys = 3, .parents = {-1, 0, 0}},
+                                           {.queries = 2, .keys = 50, .parents = RandomTree(9)},
+                                           {.queries = 5, .keys = 20},
+                                           {.queries = 90, .keys = 1200, .parents = RandomTree(90)},
+                                           {.queries = 20, .keys = 99, .parents = RandomTree(70)}};
   for (int window : {0, 4}) {
     Check({}, batch, [&](Problem& t) { t.p.mask.window = window, t.p.mask.by_position = window; });
   }
@@ -210,7 +211,7 @@ TEST(PagesBeyond32BitOffsets) {
 }
 
 TEST(SameBitsInAnyBatchOnAnyPagesWithAnyThreads) {
-  const std::vector<Sequence> batch = {{1, 5000}, {1, 90}, {40, 2100}, {2, 1500}, {450, 500}};
+  const std::vector<SequenceSpec> batch = {{1, 5000}, {1, 90}, {40, 2100}, {2, 1500}, {450, 500}};
   ThreadPool one(1), three(3), many(24);
   for (int window : {0, 130}) {
     Problem together({}, batch);
@@ -263,8 +264,8 @@ TEST(RandomMixesOfEveryFeature) {
     shape.qk_dim = 8 + 8 * below(6);
     shape.v_dim = 8 + 8 * below(6);
     shape.page_size = below(4) ? 1 + below(40) : 0;
-    std::vector<Sequence> batch(1 + below(3));
-    for (Sequence& s : batch) {
+    std::vector<SequenceSpec> batch(1 + below(3));
+    for (SequenceSpec& s : batch) {
       const bool is_long = below(4) == 0;
       s = {.queries = below(is_long || below(2) ? 4 : 40), .keys = below(is_long ? 1300 : 100)};
       if (shape.page_size > 0 && below(3) == 0)
