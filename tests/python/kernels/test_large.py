@@ -23,6 +23,8 @@ def huge(device):
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
         yield torch.frombuffer(mmap.mmap(-1, 2 * ELEMENTS, flags), dtype=torch.float16)
         return
+    if torch.cuda.mem_get_info()[1] < 10 << 30:
+        pytest.skip("needs a GPU with 10 GiB")
     memory = torch.empty(ELEMENTS, dtype=torch.float16, device=device)
     yield memory
     memory.untyped_storage().resize_(0)  # pytest keeps the tensor, and other workers need the room
