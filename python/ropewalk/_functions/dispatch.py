@@ -13,7 +13,8 @@ def _never() -> bool:
 
 
 is_compiling = torch.compiler.is_compiling if torch else _never
-_is_jit_tracing = torch.jit.is_tracing if torch else _never
+# The public wrapper, torch.jit.is_tracing, takes three times as long, in every eager call.
+_is_jit_tracing = torch._C._is_tracing if torch else _never
 # PyTorch has no public test for these two. Without them every call would need the dispatcher.
 _dispatch_modes = torch._C._len_torch_dispatch_stack if torch else _never
 _in_functorch = torch._C._are_functorch_transforms_active if torch else _never
