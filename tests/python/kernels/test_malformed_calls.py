@@ -8,6 +8,7 @@ import random
 
 import numpy as np
 import pytest
+import tvm  # noqa: F401 (the cache needs its runtime)
 import tvm_ffi
 
 import random_calls
