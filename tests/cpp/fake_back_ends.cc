@@ -36,12 +36,15 @@ ROPEWALK_FAKE(GatherSlotsParams)
 const char* cpu::InstructionSet() { return "none"; }
 int cpu::ThreadCount() { return 1; }
 
-void cuda::OrderAfter(Stream, Stream) {}
+std::shared_ptr<void> cuda::CreateEvent(int) { return nullptr; }
+void cuda::RecordEvent(void*, Stream) {}
+void cuda::WaitForEvent(void*, Stream) {}
+void cuda::Synchronize(Stream) {}
 bool cuda::IsCapturing(Stream) { return notes.capturing; }
 cuda::Inventory cuda::TakeInventory() { return {}; }
 size_t cuda::ScratchBytes() { return 0; }
 
-void cuda::CopyToHost(void* target, const void* source, size_t bytes, Stream) {
+void cuda::Copy(void* target, const void* source, size_t bytes, Stream) {
   ++notes.copies_to_host;
   std::memcpy(target, source, bytes);
 }

@@ -10,8 +10,7 @@
 
 namespace ropewalk {
 
-// Where tokens stand in their sequences. Only inline RoPE and `Mask::by_position` need it, and
-// a window over a tree.
+// Where tokens stand in their sequences. Only inline RoPE and `Mask::by_position` need it.
 struct Positions {
   Indices queries;     // [tokens]
   Indices first_keys;  // [sequences]; later keys follow one by one
@@ -43,6 +42,9 @@ struct Bias {
 struct Mask {
   bool causal = false;
   int32_t window = 0;  // hides keys this far back or further; 0 for none
+  // Optional [tokens]: each row's own window, up to `window`, as chunked attention needs. A later
+  // row of a sequence must not see further back than an earlier one.
+  Indices row_windows;
   // A row finds its own place among the keys from Positions. Otherwise the rows are the last keys.
   bool by_position = false;
   // Optional. A sequence's nodes are its last keys, and its rows are the last nodes. Node x sees
@@ -50,6 +52,7 @@ struct Mask {
   Indices tree_indptr;  // [sequences + 1]
   Indices tree_enter;   // [nodes]
   Indices tree_leave;
+  Indices tree_depth;  // without it, a window hides no node
 };
 
 // Scores are `sm_scale * k_scale * q.k`, capped if asked. LSE is base 2 and counts the sink.

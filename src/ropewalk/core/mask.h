@@ -51,6 +51,11 @@ struct KeyRange {
   ROPEWALK_INLINE bool Holds(int32_t key) const { return begin <= key && key < end; }
 };
 
+// 0 for none.
+ROPEWALK_INLINE int32_t WindowOf(const AttentionParams& p, const Sequence& sequence, int row) {
+  return p.mask.row_windows ? p.mask.row_windows.Low(sequence.queries.begin + row) : p.mask.window;
+}
+
 // The keys that causality and the window leave to a row.
 ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequence, int row) {
   const int32_t size = sequence.keys.size;
@@ -60,14 +65,14 @@ ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequ
     own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
   }
   const int32_t end = p.mask.causal ? Clamp(own + 1, 0, size) : size;
-  const bool cut = p.mask.window > 0 && own >= p.mask.window;
-  return {cut ? Min(own + 1 - p.mask.window, end) : 0, end};
+  const int32_t window = WindowOf(p, sequence, row);
+  return {window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.
 ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Sequence& sequence, int first,
                                    int last) {
-  // Positions need not rise: TVM fuses the sequences that share pages into one sequence.
+  // Positions need not rise, as in a tree.
   if (p.mask.by_position || p.mask.tree_indptr) return {0, sequence.keys.size};
   return {RowRange(p, sequence, first).begin, RowRange(p, sequence, last).end};
 }
@@ -85,14 +90,14 @@ ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Sequence& sequence, Sp
   const int node = key - (sequence.keys.size - tree.size);
   if (node < 0) return range.Holds(key);
   if (node >= tree.size) return false;
-  const int first_row_node = tree.size - sequence.queries.size;
-  const int32_t enter = p.mask.tree_enter.Low(tree.begin + first_row_node + row);
+  const int row_node = tree.begin + tree.size - sequence.queries.size + row;
+  const int32_t enter = p.mask.tree_enter.Low(row_node);
   const int32_t node_enter = p.mask.tree_enter.Low(tree.begin + node);
   const int32_t node_leave = p.mask.tree_leave.Low(tree.begin + node);
   if (enter < node_enter || enter >= node_leave) return false;
-  if (p.mask.window == 0 || node < first_row_node) return true;
-  return QueryPosition(p, sequence, row) - QueryPosition(p, sequence, node - first_row_node) <
-         p.mask.window;
+  if (p.mask.window == 0 || !p.mask.tree_depth) return true;
+  return p.mask.tree_depth.Low(row_node) - p.mask.tree_depth.Low(tree.begin + node) <
+         WindowOf(p, sequence, row);
 }
 
 }  // namespace ropewalk

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -39,11 +40,14 @@ void Run(const SampleParams& params, Stream stream);
 // stride they are the indptr of sequences of one length.
 const int32_t* Iota(int32_t count, Stream stream);
 
-// Makes later work on `stream` wait for what `earlier` holds now.
-void OrderAfter(Stream stream, Stream earlier);
 bool IsCapturing(Stream stream);
-// Waits for the stream.
-void CopyToHost(void* target, const void* source, size_t bytes, Stream stream);
+// Queues a copy between any two kinds of memory. A pageable source has been read on return.
+void Copy(void* target, const void* source, size_t bytes, Stream stream);
+void Synchronize(Stream stream);
+
+std::shared_ptr<void> CreateEvent(int device);
+void RecordEvent(void* event, Stream stream);
+void WaitForEvent(void* event, Stream stream);
 
 struct Inventory {
   std::string architectures;  // what the library was built for

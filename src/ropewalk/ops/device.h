@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 namespace ropewalk::ops {
 
@@ -13,9 +14,26 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-// Makes later work on `device`'s stream wait for what `earlier`'s holds now. The CPU has no queue.
+// A point in one stream's work, for which other streams can wait. The CPU has no queue.
+class Event {
+ public:
+  explicit Event(const Device& device);
+
+  void Record(const Device& device);
+  void WaitOn(const Device& device) const;
+
+ private:
+  std::shared_ptr<void> event_;
+};
+
+// Makes later work on `device`'s stream wait for what `earlier`'s holds now.
 void OrderAfter(const Device& device, const Device& earlier);
 
+// Queues a copy between the memories of the host and the device, or within one.
+void Copy(void* target, const void* source, size_t bytes, const Device& device);
+// The same from ordinary host memory, which is free again on return. It never waits for the stream.
+void Upload(void* target, const void* source, size_t bytes, const Device& device);
+void Synchronize(const Device& device);
 // Waits for the stream.
 void CopyToHost(void* target, const void* source, size_t bytes, const Device& device);
 

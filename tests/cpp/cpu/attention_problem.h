@@ -86,7 +86,8 @@ struct Problem {
   std::vector<SequenceSpec> sequences;
   AttentionParams p;
   Array q, k, v, out, lse;
-  std::vector<int32_t> q_indptr{0}, tree_indptr{0}, enter, leave, page_ids, last, starts, sinks;
+  std::vector<int32_t> q_indptr{0}, tree_indptr{0}, enter, leave, depths, page_ids, last, starts,
+      sinks;
   std::vector<int64_t> kv_indptr{0}, positions, first_keys;
 
  private:
@@ -99,6 +100,7 @@ struct Problem {
     for (int node = 0; node < std::ssize(s.parents); ++node) {
       if (s.parents[node] != parent) continue;
       enter[tree_indptr.back() + node] = clock++;
+      depths[tree_indptr.back() + node] = parent < 0 ? 0 : depths[tree_indptr.back() + parent] + 1;
       Number(s, node, clock);
       leave[tree_indptr.back() + node] = clock;
     }
@@ -126,6 +128,7 @@ struct Problem {
       for (int row = 0; row < s.queries; ++row) positions.push_back(kFirstPosition + Place(s, row));
       enter.resize(enter.size() + s.parents.size());
       leave.resize(enter.size());
+      depths.resize(enter.size());
       int clock = 0;
       Number(s, -1, clock);
       tree_indptr.push_back(enter.size());
@@ -138,6 +141,7 @@ struct Problem {
       p.mask.tree_indptr = View(tree_indptr);
       p.mask.tree_enter = View(enter);
       p.mask.tree_leave = View(leave);
+      p.mask.tree_depth = View(depths);
     }
     const int count = kv_indptr.back();
     p.table = {false, 1, count, View(kv_indptr)};
@@ -187,8 +191,7 @@ struct Problem {
     const int first_row_node = std::ssize(s.parents) - s.queries;
     if (node >= 0) {
       if (!Descends(s, first_row_node + row, node)) return false;
-      return p.mask.window == 0 || node < first_row_node ||
-             Place(s, row) - Place(s, node - first_row_node) < p.mask.window;
+      return p.mask.window == 0 || Place(s, row) - Place(s, node - first_row_node) < p.mask.window;
     }
     const int64_t place = p.mask.by_position ? Place(s, row) : s.keys - s.queries + row;
     return (!p.mask.causal || key <= place) && (p.mask.window == 0 || place - key < p.mask.window);

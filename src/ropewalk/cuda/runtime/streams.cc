@@ -4,15 +4,21 @@
 
 namespace ropewalk::cuda {
 
-void OrderAfter(Stream stream, Stream earlier) {
-  if (stream.handle == earlier.handle) return;
-  DeviceScope scope(stream.device);
+std::shared_ptr<void> CreateEvent(int device) {
+  DeviceScope scope(device);
   cudaEvent_t event;
   Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  cudaError_t status = cudaEventRecord(event, Handle(earlier));
-  if (status == cudaSuccess) status = cudaStreamWaitEvent(Handle(stream), event);
-  cudaEventDestroy(event);
-  Check(status, "order two streams");
+  return {event, cudaEventDestroy};
+}
+
+void RecordEvent(void* event, Stream stream) {
+  DeviceScope scope(stream.device);
+  Check(cudaEventRecord(static_cast<cudaEvent_t>(event), Handle(stream)), "record an event");
+}
+
+void WaitForEvent(void* event, Stream stream) {
+  DeviceScope scope(stream.device);
+  Check(cudaStreamWaitEvent(Handle(stream), static_cast<cudaEvent_t>(event)), "order two streams");
 }
 
 bool IsCapturing(Stream stream) {
@@ -22,11 +28,14 @@ bool IsCapturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void CopyToHost(void* target, const void* source, size_t bytes, Stream stream) {
+void Copy(void* target, const void* source, size_t bytes, Stream stream) {
   DeviceScope scope(stream.device);
-  Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, Handle(stream)),
-        "copy to the host");
-  Check(cudaStreamSynchronize(Handle(stream)), "copy to the host");
+  Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, Handle(stream)), "copy memory");
+}
+
+void Synchronize(Stream stream) {
+  DeviceScope scope(stream.device);
+  Check(cudaStreamSynchronize(Handle(stream)), "wait for the stream");
 }
 
 }  // namespace ropewalk::cuda
