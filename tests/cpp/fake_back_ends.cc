@@ -32,6 +32,10 @@ ROPEWALK_FAKE(MergeParams)
 ROPEWALK_FAKE(CopyPageParams)
 ROPEWALK_FAKE(MoveSlotsParams)
 ROPEWALK_FAKE(GatherSlotsParams)
+ROPEWALK_FAKE(NormParams)
+ROPEWALK_FAKE(GateParams)
+ROPEWALK_FAKE(LinearParams)
+ROPEWALK_FAKE(SampleParams)
 
 const char* cpu::InstructionSet() { return "none"; }
 int cpu::ThreadCount() { return 1; }
@@ -40,6 +44,7 @@ std::shared_ptr<void> cuda::CreateEvent(int) { return nullptr; }
 void cuda::RecordEvent(void*, Stream) {}
 void cuda::WaitForEvent(void*, Stream) {}
 void cuda::Synchronize(Stream) {}
+const int32_t* cuda::Iota(int32_t, Stream) { return nullptr; }
 bool cuda::IsCapturing(Stream) { return notes.capturing; }
 cuda::Inventory cuda::TakeInventory() { return {}; }
 size_t cuda::ScratchBytes() { return 0; }

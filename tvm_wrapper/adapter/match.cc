@@ -151,6 +151,7 @@ class Matcher {
         return;
       }
       default:
+        if (signature_.parameters[i].kind == Kind::kMask && Is(type, kDLBool, 8)) return;
         if (!ReadDType(type, layout.dtype)) RefuseDerivedDType(i);
         derived_dtypes_ |= 1u << i;
     }
@@ -162,6 +163,9 @@ class Matcher {
     if (first_real_ < 0) Refuse(i).DType("float16, bfloat16, float32 or float8_e4m3fn");
     const bool stored = signature_.parameters[i].kind == Kind::kStored;
     const bool wide = DTypeOf(first_real_) == DType::kFloat32;
+    if (signature_.parameters[i].kind == Kind::kMask) {
+      Refuse(i).DType(wide ? " or bool" : ", float32 or bool", first_real_);
+    }
     Refuse(i).DType(stored ? " or float8_e4m3fn" : wide ? "" : " or float32", first_real_);
   }
 

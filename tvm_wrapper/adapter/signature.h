@@ -6,6 +6,7 @@
 //   real     float32, float16 or bfloat16; the same for every `real` of a call
 //   stored   that type or float8_e4m3fn; the same for every `stored` of a call
 //   table    that type or float32
+//   mask     that type, float32 or bool
 //   float32
 //   index    int32 or int64
 // A dimension is a sum of products of numbers and names, such as `B+1` or `Hq+2*Hkv`. A name takes
@@ -33,6 +34,7 @@ enum class Kind : uint8_t {
   kReal,
   kStored,
   kTable,
+  kMask,
   kFloat32,
   kIndex
 };
@@ -159,8 +161,8 @@ class Signature {
   }
 
   static constexpr Kind KindOf(std::string_view word) {
-    constexpr std::string_view kWords[] = {"int",  "float",  "bool",  "str",     "any",
-                                           "real", "stored", "table", "float32", "index"};
+    constexpr std::string_view kWords[] = {"int",    "float", "bool", "str",     "any",  "real",
+                                           "stored", "table", "mask", "float32", "index"};
     for (int i = 0; i <= static_cast<int>(Kind::kIndex); ++i) {
       if (kWords[i] == word) return static_cast<Kind>(i);
     }

@@ -56,7 +56,8 @@ inline constexpr int kMaxInvariantRows = 128;
 // for q, k and v. The norm is rounded to `dtype` first, as NormParams would store it.
 struct LinearParams {
   DType dtype = DType::kFloat32;
-  DType out_dtype = DType::kFloat32;  // the same, or float32
+  DType out_dtype = DType::kFloat32;     // the same, or float32
+  DType weight_dtype = DType::kFloat32;  // the same, or on the CPU any under float32
   int32_t num_rows = 0;
   int32_t in_features = 0;
   Matrix<const void> x;

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "ropewalk/core/attention_params.h"
+#include "ropewalk/core/layer_params.h"
 #include "ropewalk/core/merge_params.h"
 #include "ropewalk/core/rope_params.h"
+#include "ropewalk/core/sample_params.h"
 #include "ropewalk/core/slot_params.h"
 
 namespace ropewalk::cpu {
@@ -14,6 +16,10 @@ void Run(const MergeParams& params);
 void Run(const CopyPageParams& params);
 void Run(const MoveSlotsParams& params);
 void Run(const GatherSlotsParams& params);
+void Run(const NormParams& params);
+void Run(const GateParams& params);
+void Run(const LinearParams& params);
+void Run(const SampleParams& params);
 
 // The instruction set in use, such as "avx2".
 const char* InstructionSet();

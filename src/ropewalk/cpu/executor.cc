@@ -1,4 +1,5 @@
-// RoPE and merging, whose tokens are independent. Attention is in attention_schedule.cc.
+// The operations whose rows are independent. Attention and linear layers have schedules of their
+// own.
 #include "ropewalk/cpu/executor.h"
 
 #include <limits>
@@ -38,6 +39,22 @@ void Executor::Run(const RopeParams& params) const {
 void Executor::Run(const MergeParams& p) const {
   ForRuns(pool, p.num_tokens * p.num_heads, 2.0 * p.head_dim * sizeof(float),
           [&](int first, int end) { kernels.merge(p, first, end); });
+}
+
+void Executor::Run(const NormParams& p) const {
+  ForRuns(pool, p.num_rows, 2.0 * p.num_features * sizeof(float),
+          [&](int first, int end) { kernels.norm(p, first, end); });
+}
+
+void Executor::Run(const GateParams& p) const {
+  ForRuns(pool, p.num_rows, 3.0 * p.num_features * sizeof(float),
+          [&](int first, int end) { kernels.gate(p, first, end); });
+}
+
+void Executor::Run(const SampleParams& p) const {
+  const double passes = p.temperature > 0 ? 16 : 1;
+  ForRuns(pool, p.num_rows, passes * p.vocab_size * sizeof(float),
+          [&](int first, int end) { kernels.sample(p, first, end); });
 }
 
 }  // namespace ropewalk::cpu

@@ -15,6 +15,10 @@ struct Executor {
   void Run(const AttentionParams& p) const;
   void Run(const RopeParams& p) const;
   void Run(const MergeParams& p) const;
+  void Run(const NormParams& p) const;
+  void Run(const GateParams& p) const;
+  void Run(const LinearParams& p) const;
+  void Run(const SampleParams& p) const;
 };
 
 // How many threads pay off for a call that takes one thread about this long.

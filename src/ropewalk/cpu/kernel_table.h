@@ -3,6 +3,8 @@
 
 #include "ropewalk/core/merge_params.h"
 #include "ropewalk/core/rope_params.h"
+#include "ropewalk/core/sample_params.h"
+#include "ropewalk/cpu/product_block.h"
 #include "ropewalk/cpu/row_block.h"
 
 namespace ropewalk::cpu {
@@ -17,6 +19,16 @@ struct Kernels {
   void (*rope)(const RopeParams&, int first_token, int end_token);
   // Row r is head r % num_heads of token r / num_heads.
   void (*merge)(const MergeParams&, int first_row, int end_row);
+  void (*norm)(const NormParams&, int first_row, int end_row);
+  void (*gate)(const GateParams&, int first_row, int end_row);
+  void (*sample)(const SampleParams&, int first_row, int end_row);
+  // A linear layer on a few rows: each is loaded, normed, as floats, and then all are multiplied.
+  void (*load_row)(const LinearParams&, int row, float* target);
+  void (*multiply_few_rows)(const LinearParams&, const ProductBlock&);
+  // The same bits for any number of rows. Each call packs whole chunks of one group of rows.
+  void (*pack_rows)(const LinearParams&, int first_row, int first_feature, int end_feature,
+                    float* x);
+  void (*multiply_many_rows)(const LinearParams&, const ProductBlock&);
 };
 
 }  // namespace ropewalk::cpu

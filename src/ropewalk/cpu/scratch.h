@@ -5,7 +5,7 @@
 
 namespace ropewalk::cpu {
 
-enum class Use { kQueries, kTiles, kStates, kSharedStates, kCount };
+enum class Use { kQueries, kTiles, kStates, kSharedStates, kRows, kCount };
 
 // At least `count` floats with arbitrary contents, aligned to a cache line. They last until this
 // thread asks for the same use again.

@@ -63,15 +63,15 @@ void CheckHeads(const AttentionParams& p) {
 }
 
 void CheckAlignment(const char* name, const void* data, DType dtype,
-                    std::initializer_list<int64_t> strides) {
-  const int bytes = cuda::kRowAlignment * ByteSize(dtype);
+                    std::initializer_list<int64_t> strides, int elements = cuda::kRowAlignment) {
+  const int bytes = elements * ByteSize(dtype);
   if (reinterpret_cast<uintptr_t>(data) & (bytes - 1)) {
     Refuse(name, " starts at address ", data, ", expected one aligned to ", bytes,
            " bytes on CUDA");
   }
   for (const int64_t stride : strides) {
-    if (stride % cuda::kRowAlignment == 0) continue;
-    Refuse(name, " has a stride of ", stride, ", expected rows aligned to ", cuda::kRowAlignment,
+    if ((stride & (elements - 1)) == 0) continue;
+    Refuse(name, " has a stride of ", stride, ", expected rows aligned to ", elements,
            " elements on CUDA");
   }
 }
@@ -86,6 +86,38 @@ void CheckAlignment(const AttentionParams& p) {
     CheckAlignment("a token's own key or value", own.data, p.dtype,
                    {own.token_stride, own.head_stride});
   CheckAlignment("out", p.out.data, p.dtype, {p.out.token_stride, p.out.head_stride});
+}
+
+void CheckNorm(const Norm& norm) {
+  if (!(norm.eps >= 0 && std::isfinite(norm.eps))) {
+    Refuse("eps is ", norm.eps, " in float32, expected a finite number of at least 0");
+  }
+  if (!std::isfinite(norm.weight_offset)) {
+    Refuse("weight_offset is ", norm.weight_offset, " in float32, expected a finite number");
+  }
+}
+
+void CheckMatrix(int rows, const char* features, int size) {
+  CheckRange("the number of rows", rows, 0, kMaxCount);
+  CheckRange(features, size, 1, kMaxCount);
+}
+
+void CheckAlignment(const LinearParams& p) {
+  constexpr const char* kWeights[kMaxProjections] = {"weight", "weight1", "weight2"};
+  if (p.in_features % 8 != 0) {
+    Refuse("the number of input features K is ", p.in_features,
+           ", expected a multiple of 8 on CUDA");
+  }
+  const auto check = [&](const char* name, const Matrix<const void>& matrix, int rows) {
+    CheckAlignment(name, matrix.data, p.dtype, {matrix.row_stride}, 16 / ByteSize(p.dtype));
+    if (rows <= 1 || matrix.row_stride >= p.in_features) return;
+    Refuse(name, " has a stride of ", matrix.row_stride, ", expected at least K = ", p.in_features,
+           " on CUDA");
+  };
+  check("x", p.x, p.num_rows);
+  for (int i = 0; i < p.num_projections; ++i) {
+    check(kWeights[i], p.projections[i].weight, p.projections[i].out_features);
+  }
 }
 
 }  // namespace
@@ -125,6 +157,10 @@ void CheckRules(const AttentionParams& p, const Device& device) {
   if ((p.own_k || p.own_v) && !(p.own_k && p.own_v && TakesOwnKeys(p, device))) {
     Refuse("own_k or own_v is set, expected both and only where TakesOwnKeys allows them");
   }
+  if (p.bias && (p.own_k || p.qk_dim > kMaxHeadDim)) {
+    Refuse("a bias is set, expected it only with head sizes up to ", kMaxHeadDim,
+           " and no own keys");
+  }
   if (device.is_cuda) CheckAlignment(p);
 }
 
@@ -163,6 +199,43 @@ void CheckRules(const MoveSlotsParams& p, const Device&) {
 void CheckRules(const GatherSlotsParams& p, const Device&) {
   CheckPool(p.pool);
   CheckTokens(p.slots.size, p.pool.num_heads);
+}
+
+void CheckRules(const NormParams& p, const Device&) {
+  CheckMatrix(p.num_rows, "the number of features K", p.num_features);
+  if (p.norm.kind == NormKind::kNone) Refuse("norm is None, expected 'rms' or 'layer'");
+  CheckNorm(p.norm);
+}
+
+void CheckRules(const GateParams& p, const Device&) {
+  CheckMatrix(p.num_rows, "the number of features N", p.num_features);
+}
+
+void CheckRules(const LinearParams& p, const Device& device) {
+  CheckMatrix(p.num_rows, "the number of input features K", p.in_features);
+  CheckNorm(p.norm);
+  CheckRange("the number of weights", p.num_projections, 1, kMaxProjections);
+  int64_t total = 0;
+  for (int i = 0; i < p.num_projections; ++i) {
+    CheckRange("the number of rows of a weight", p.projections[i].out_features, 1, kMaxCount);
+    total += p.projections[i].out_features;
+  }
+  CheckRange("the number of rows of all weights", total, 1, kMaxCount);
+  if (p.gated && (p.num_projections != 2 || total != 2 * int64_t{p.projections[0].out_features})) {
+    Refuse("gated is set, expected one weight of two halves, or two weights of one shape");
+  }
+  if (device.is_cuda) CheckAlignment(p);
+}
+
+void CheckRules(const SampleParams& p, const Device&) {
+  CheckMatrix(p.num_rows, "the vocabulary size V", p.vocab_size);
+  if (p.temperature != 0 && !(p.temperature > 0 && std::isnormal(p.temperature))) {
+    Refuse("temperature is ", p.temperature, " in float32, expected 0 or a normal number above 0");
+  }
+  CheckRange("top_k", p.top_k, 0, kMaxCount);
+  if (!(p.top_p > 0 && p.top_p <= 1)) {
+    Refuse("top_p is ", p.top_p, " in float32, expected a number above 0 and at most 1");
+  }
 }
 
 }  // namespace ropewalk::ops

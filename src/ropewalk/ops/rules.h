@@ -13,5 +13,9 @@ void CheckRules(const MergeParams& p, const Device& device);
 void CheckRules(const CopyPageParams& p, const Device& device);
 void CheckRules(const MoveSlotsParams& p, const Device& device);
 void CheckRules(const GatherSlotsParams& p, const Device& device);
+void CheckRules(const NormParams& p, const Device& device);
+void CheckRules(const GateParams& p, const Device& device);
+void CheckRules(const LinearParams& p, const Device& device);
+void CheckRules(const SampleParams& p, const Device& device);
 
 }  // namespace ropewalk::ops

@@ -27,13 +27,13 @@ bool HasWork(const MergeParams& p) { return p.num_tokens > 0 && p.num_heads > 0;
 bool HasWork(const CopyPageParams& p) { return p.count > 0 && p.source_page != p.target_page; }
 bool HasWork(const MoveSlotsParams& p) { return p.indptr.size > 1 && p.sources.size > 0; }
 bool HasWork(const GatherSlotsParams& p) { return p.slots.size > 0; }
-
-}  // namespace
+bool HasWork(const NormParams& p) { return p.num_rows > 0; }
+bool HasWork(const GateParams& p) { return p.num_rows > 0; }
+bool HasWork(const LinearParams& p) { return p.num_rows > 0; }
+bool HasWork(const SampleParams& p) { return p.num_rows > 0; }
 
 template <class Params>
-void Check(const Params& params, const Device& device) {
-  CheckRules(params, device);
-  RequireBackEnd(device);
+void CheckContents(const Params& params, const Device& device) {
   // A page copy's indices are scalars, which the host can always see.
   if (!device.is_cuda || std::is_same_v<Params, CopyPageParams>) return CheckIndices(params);
   if (!ChecksDeviceIndices() || IsCapturing(device)) return;
@@ -41,6 +41,15 @@ void Check(const Params& params, const Device& device) {
   HostIndices copies(device);
   ForEachIndices(on_host, [&copies](Indices& indices) { indices = copies.Fetch(indices); });
   CheckIndices(on_host);
+}
+
+}  // namespace
+
+template <class Params>
+void Check(const Params& params, const Device& device) {
+  CheckRules(params, device);
+  RequireBackEnd(device);
+  if constexpr (requires { CheckIndices(params); }) CheckContents(params, device);
 }
 
 template <class Params>
@@ -63,5 +72,9 @@ ROPEWALK_OPERATION(MergeParams);
 ROPEWALK_OPERATION(CopyPageParams);
 ROPEWALK_OPERATION(MoveSlotsParams);
 ROPEWALK_OPERATION(GatherSlotsParams);
+ROPEWALK_OPERATION(NormParams);
+ROPEWALK_OPERATION(GateParams);
+ROPEWALK_OPERATION(LinearParams);
+ROPEWALK_OPERATION(SampleParams);
 
 }  // namespace ropewalk::ops

@@ -1,11 +1,13 @@
-// Checks and dispatch. Each operation is a parameter struct of `core`: AttentionParams, RopeParams,
-// MergeParams, CopyPageParams, MoveSlotsParams or GatherSlotsParams. The caller vouches that the
-// views match the sizes and overlap only as the struct allows; core/overlap.h can tell.
+// Checks and dispatch. Each operation is a parameter struct of `core`, from the headers below. The
+// caller vouches that the views match the sizes and overlap only as the struct allows;
+// core/overlap.h can tell.
 #pragma once
 
 #include "ropewalk/core/attention_params.h"
+#include "ropewalk/core/layer_params.h"
 #include "ropewalk/core/merge_params.h"
 #include "ropewalk/core/rope_params.h"
+#include "ropewalk/core/sample_params.h"
 #include "ropewalk/core/slot_params.h"
 #include "ropewalk/ops/device.h"
 

@@ -61,15 +61,19 @@ def plausible(rng, parameters, device, known):
     sizes = {"T": rng.randint(1, 5), "Hkv": kv_heads, "Hq": kv_heads * rng.choice([1, 3])}
     sizes["D"] = rng.choice([8, 24, 64])
     real = rng.choice(FLOAT_TYPES)
-    if any(parameter.name == "cache" for parameter in parameters):
+    names = {parameter.name for parameter in parameters}
+    if "cache" in names:
         sizes, real = dict(CACHE_SIZES), CACHE_DTYPE
     sizes |= {"B": batch, "N": 5 * batch, "M": sizes["T"], "P": 16, "S": 4, "L": 2, "H": 3}
     sizes |= {"Dv": rng.choice([sizes["D"], 8]), "head_size": sizes["D"]}
     sizes |= {"rotary_dim": 8, "max_position": 6, "slots": 7}
+    if names & {"norm", "gate", "logits", "heads_first"}:
+        sizes, known = _layer_call(rng, names, sizes, known)
     dtypes = {
         "real": real,
         "stored": rng.choice([real, FP8]),
         "table": rng.choice([real, "float32"]),
+        "mask": rng.choice([real, "float32", "bool"]),
         "float32": "float32",
     }
 
@@ -89,6 +93,26 @@ def plausible(rng, parameters, device, known):
         return TensorPlan(values, rng.choice(["int32", "int64"]), shape, device)
 
     return [value_of(parameter) for parameter in parameters]
+
+
+def _layer_call(rng, names, sizes, known):
+    """The sizes and settings of the layers and dense attention, which depend on each other."""
+    known = known | {"norm": rng.choice(["rms", "layer"]), "activation": rng.choice([None, "gelu"])}
+    size, weights = rng.choice([1, 6, 35]), rng.randint(1, 3)
+    gated = weights == 2 and rng.random() < 0.5
+    sizes = sizes | {"M": sizes["B"] * sizes["T"], "K": sizes["D"], "V": size}
+    sizes |= {"N0": size, "N1": size, "N2": size, "N": size * (1 if gated else weights)}
+    sizes["F"] = sizes["N"] * rng.choice([1, 2])
+    known |= {f"{name}{i}": None for name in ("weight", "bias") for i in range(weights, 3)}
+    known |= {"gated": gated, "top_p": rng.choice([0.5, 1.0])}
+    if "heads_first" in names:
+        known["heads_first"] = rng.random() < 0.5
+        order = "12" if known["heads_first"] else "21"
+        for name, pair in {"Q": (sizes["Hq"], sizes["T"]), "K": (sizes["Hkv"], size)}.items():
+            sizes |= {name + axis: count for axis, count in zip(order, pair, strict=True)}
+        for axis, count in enumerate([sizes["B"], sizes["Hq"], sizes["T"], size]):
+            sizes[f"M{axis}"] = rng.choice([1, count])
+    return sizes, known
 
 
 def _scalar(rng, parameter, sizes):

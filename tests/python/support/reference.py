@@ -50,11 +50,21 @@ def visible_keys(rows, keys, causal=True, window=None):
 
 
 def attention(
-    q, k, v, *, causal=True, sm_scale=None, window=None, soft_cap=None, sinks=None, mask=None
+    q,
+    k,
+    v,
+    *,
+    causal=True,
+    sm_scale=None,
+    window=None,
+    soft_cap=None,
+    sinks=None,
+    mask=None,
+    bias=None,
 ):
     """One sequence: q is [rows, Hq, D], k [keys, Hkv, D] and v [keys, Hkv, Dv].
 
-    `mask`, [rows, keys] of bool, replaces `causal` and `window`.
+    `mask`, [rows, keys] of bool, replaces `causal` and `window`. `bias` is [Hq, rows, keys].
     """
     q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
     (rows, heads, dim), (keys, kv_heads, v_dim) = q.shape, v.shape
@@ -70,6 +80,8 @@ def attention(
     scores *= dim**-0.5 if sm_scale is None else sm_scale
     if soft_cap:
         scores = soft_cap * np.tanh(scores / soft_cap)
+    if bias is not None:
+        scores = scores + bias.reshape(scores.shape)
     scores = np.where(mask, scores, -np.inf)
     peak = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sinks)
     peak = np.where(np.isinf(peak), 0, peak)

@@ -231,11 +231,20 @@ class DecodeKernel {
     });
   }
 
+  __attribute__((noinline)) void AddBias(int row, KeyRange tile) {
+    alignas(64) float bias[kTile];
+    task_.LoadBias(row, tile, bias);
+    for (int i = 0; i < tile.end - tile.begin; i += kLanes) {
+      Store(scores_[row] + i, task_.AddBias(Load(scores_[row] + i), Load(bias + i)));
+    }
+  }
+
   ROPEWALK_INLINE void OnlineSoftmax(int row, KeyRange tile, bool masked) {
     const Softmax softmax = task_.scaling.softmax;
     const int count = tile.end - tile.begin;
     float* scores = scores_[row];
     softmax.Cap(scores, count);
+    if (p_.bias) AddBias(row, tile);
     for (int i = 0; masked && i < count; ++i) {
       if (!task_.Sees(row, tile.begin + i)) scores[i] = -kInfinity;
     }

@@ -184,6 +184,40 @@ void Hide(const Task& task, const Panel& panel, KeyRange keys, float filler, flo
   }
 }
 
+__attribute__((noinline)) void AddBias(const Task& task, const Panel& panel, KeyRange keys,
+                                       float* scores) {
+  const int width = panel.vectors * kLanes, count = keys.end - keys.begin;
+  alignas(64) float rows[kLanes][kTile];
+  for (int lane = 0; lane < width; lane += kLanes) {
+    const int first = panel.first_row + lane, last = Min(first + kLanes, task.block.Size()) - 1;
+    const auto add = [&](int key, Vec bias) {
+      float* score = scores + key * width + lane;
+      Store(score, task.AddBias(Load(score), bias));
+    };
+    // A padding mask is the same for all rows, and needs no transposing.
+    bool shared = true;
+    for (int row = first; row < last; ++row) {
+      shared &= task.bias_offsets[row] == task.bias_offsets[last];
+    }
+    if (shared) {
+      task.LoadBias(first, keys, rows[0]);
+      for (int key = 0; key < count; ++key) add(key, Splat(rows[0][key]));
+      continue;
+    }
+    for (int i = 0; i < kLanes; ++i) task.LoadBias(Min(first + i, last), keys, rows[i]);
+    for (int key = 0; key < count; key += kLanes) {
+      Vec square[kLanes];
+      ROPEWALK_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = Load(rows[i] + key);
+      Transpose(square);
+      ROPEWALK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (key + i < count) add(key + i, square[i]);
+      }
+    }
+  }
+}
+
 bool ValuesAreFinite(const Tile& tile, int dim) {
   Words any_nan{};
   for (int key = 0; key < tile.keys.end - tile.keys.begin; ++key) {
@@ -203,6 +237,7 @@ void AttendTile(const Task& task, Panel& panel, const Tile& tile, float* scores)
   Vec rescales[kVectors];
   MultiplyQK<kVectors>(panel, tile, p.qk_dim, scores);
   task.scaling.softmax.Cap(scores, count * kVectors * kLanes);
+  if (p.bias) AddBias(task, panel, tile.keys, scores);
   if (masked) Hide(task, panel, tile.keys, -kInfinity, scores);
   OnlineSoftmax<kVectors>(task.scaling.softmax, panel, scores, count, rescales);
   if (!masked || ValuesAreFinite(tile, p.v_dim)) {

@@ -40,6 +40,13 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
       tree_(TreeOf(p, block.sequence)) {
   first_tree_key = block.sequence.keys.size - tree_.size;
   WithType(p.dtype, [&]<class T>(T) { LoadRows<T>(); });
+  if (p.bias) {
+    bias_factor_ = kLog2E / scaling.softmax.scale;
+    RowCursor cursor(p, block);
+    for (int row = 0; row < block.Size(); ++row, cursor.Next()) {
+      bias_offsets[row] = p.bias.Offset(block.sequence.index, cursor.qo_head(), cursor.token());
+    }
+  }
   if (RowsOf(p, block.sequence) <= kMaxDecodeRows) return;
   for (int row = block.Size(); row < Padded(block.Size()); ++row) {
     tokens[row] = tokens[row - 1];
@@ -92,6 +99,21 @@ Visibility Task::VisibilityOf(int first_row, int count) const {
   }
   visibility.any.end = Max(visibility.any.begin, visibility.any.end);
   return visibility;
+}
+
+void Task::LoadBias(int row, KeyRange keys, float* target) const {
+  const int64_t stride = p.bias.key_stride, first = bias_offsets[row] + keys.begin * stride;
+  const auto load = [=, count = keys.end - keys.begin]<class T>(const T* source) {
+    if (stride == 1) {
+      ForEachVector(count, [=](int i, auto... n) { Store(target + i, Load(source + i, n...)); });
+    } else {
+      for (int i = 0; i < RoundUp(count, kLanes); ++i) {
+        target[i] = Load(source + Min(i, count - 1) * stride, 1)[0];
+      }
+    }
+  };
+  if (p.bias.is_bool) return load(static_cast<const Visible*>(p.bias.data) + first);
+  WithType(p.bias.dtype, [&]<class T>(T) { load(static_cast<const T*>(p.bias.data) + first); });
 }
 
 void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const {

@@ -53,6 +53,14 @@ class Task {
     return ropewalk::Sees(p, block.sequence, tree_, tokens[row], {begins[row], ends[row]}, key);
   }
 
+  // Writes a row's bias for `keys` as floats, up to a whole vector. A false bool is -inf.
+  void LoadBias(int row, KeyRange keys, float* target) const;
+
+  // A bias of -inf hides a score whatever it is.
+  ROPEWALK_INLINE Vec AddBias(Vec score, Vec bias) const {
+    return bias == -kInfinity ? bias : Fma(bias, Splat(bias_factor_), score);
+  }
+
   // Writes the addresses of the K and V rows of `keys`, for the block's first head.
   void Locate(KeyRange keys, const void** k_rows, const void** v_rows) const;
 
@@ -71,12 +79,15 @@ class Task {
   int32_t tokens[kMaxBlockRows];
   int32_t begins[kMaxBlockRows];
   int32_t ends[kMaxBlockRows];
+  int64_t bias_offsets[kMaxBlockRows];  // set only with a bias, and not for padding rows
 
  private:
   template <class T>
   void LoadRows();
 
   Span tree_;
+  // To the units of the scores. At most 1 for any usual scale, so the lowest float stays finite.
+  float bias_factor_ = 1.0f;
 };
 
 // Each fills `state` from the keys of one split.

@@ -9,6 +9,7 @@ namespace ropewalk::cpu::ROPEWALK_ISA {
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Fp8 : uint8_t {};
+enum class Visible : uint8_t {};  // a bool of an attention mask
 
 // Calls `body(T{})` with the element type of a tensor that is not FP8.
 template <class Body>
@@ -135,6 +136,16 @@ struct Format<Fp8> {
   }
 };
 
+// As a bias.
+template <>
+struct Format<Visible> {
+  using Raw = Bytes;
+
+  static ROPEWALK_INLINE Vec Decode(Bytes x) {
+    return Widen(WidenSigned(x)) == 0 ? Splat(-kInfinity) : Vec{};
+  }
+};
+
 // Each takes an optional count of lanes, as LoadRaw does.
 template <class T, class... Count>
 ROPEWALK_INLINE Vec Load(const T* source, Count... count) {
@@ -144,6 +155,15 @@ ROPEWALK_INLINE Vec Load(const T* source, Count... count) {
 template <class T, class... Count>
 ROPEWALK_INLINE void Store(T* target, Vec value, Count... count) {
   StoreRaw(target, Format<T>::Encode(value), count...);
+}
+
+template <class T>
+ROPEWALK_INLINE float LoadOne(const T* source) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return *source;
+  } else {
+    return Format<T>::Decode(Shorts{static_cast<uint16_t>(*source)})[0];
+  }
 }
 
 // Calls `body(i)` for each whole vector of `size` elements, then `body(i, count)` for the rest.

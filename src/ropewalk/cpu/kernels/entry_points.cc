@@ -2,6 +2,8 @@
 
 namespace ropewalk::cpu::ROPEWALK_ISA {
 
-extern const Kernels kKernels{Attend, AttendSplit, CombineSplits, Rope, Merge};
+extern const Kernels kKernels{Attend,  AttendSplit,     CombineSplits, Rope,
+                              Merge,   NormRows,        GateRows,      SampleRows,
+                              LoadRow, MultiplyFewRows, PackRows,      MultiplyManyRows};
 
 }  // namespace ropewalk::cpu::ROPEWALK_ISA

@@ -17,7 +17,7 @@
 
 #include "ropewalk/core/config.h"
 
-#define ROPEWALK_UNROLL _Pragma("GCC unroll 16")
+#define ROPEWALK_UNROLL _Pragma("GCC unroll 32")
 
 namespace ropewalk::cpu::ROPEWALK_ISA {
 
@@ -99,6 +99,14 @@ ROPEWALK_INLINE Vec Fma(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Keeps the compiler from loading a value again for each use.
+ROPEWALK_INLINE Vec InRegister(Vec x) {
+#ifdef __SSE2__
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // Gives `b` if either is NaN.
