@@ -2,7 +2,7 @@
 // each in the signature, of exactly this type, or it does not compile:
 //
 //   real, stored, table   const void* __restrict__; void* __restrict__ if `mut`; null for None
-//   mask                  likewise; bools have elements of one byte
+//   weights, mask         likewise; bools have elements of one byte
 //   float32               const float* __restrict__; float* __restrict__ if `mut`
 //   index                 Indices, or const Layout& where rank 2 is admitted
 //   int, float, bool      int64_t, double, bool; in a std::optional with `?`

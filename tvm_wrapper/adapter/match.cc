@@ -141,20 +141,26 @@ class Matcher {
       case Kind::kFloat32:
         if (!Is(type, kDLFloat, 32)) Refuse(i).DType("float32");
         return;
-      case Kind::kReal: {
-        const bool is_real = ReadDType(type, layout.dtype) && layout.dtype != DType::kFloat8E4M3;
-        if (first_real_ < 0) {
-          if (!is_real) Refuse(i).DType("float16, bfloat16 or float32");
-          first_real_ = i;
-        }
-        if (!is_real || layout.dtype != DTypeOf(first_real_)) Refuse(i).DType("", first_real_);
-        return;
-      }
+      case Kind::kReal:
+        return CheckRealDType(i, first_real_);
+      case Kind::kWeights:
+        return CheckRealDType(i, first_weights_);
       default:
         if (signature_.parameters[i].kind == Kind::kMask && Is(type, kDLBool, 8)) return;
         if (!ReadDType(type, layout.dtype)) RefuseDerivedDType(i);
         derived_dtypes_ |= 1u << i;
     }
+  }
+
+  // `first` is the tensor that chose the type, or -1.
+  void CheckRealDType(int i, int& first) {
+    DType& dtype = arguments_.layouts[i].dtype;
+    const bool is_real = ReadDType(tensors_[i]->dtype, dtype) && dtype != DType::kFloat8E4M3;
+    if (first < 0) {
+      if (!is_real) Refuse(i).DType("float16, bfloat16 or float32");
+      first = i;
+    }
+    if (!is_real || dtype != DTypeOf(first)) Refuse(i).DType("", first);
   }
 
   DType DTypeOf(int i) const { return arguments_.layouts[i].dtype; }
@@ -322,6 +328,7 @@ class Matcher {
   uint32_t with_formulas_ = 0;
   uint32_t derived_dtypes_ = 0;
   int first_real_ = -1;
+  int first_weights_ = -1;
   int first_stored_ = -1;
   const DLTensor* tensors_[kMaxParameters];
   const Shape* shapes_[kMaxParameters];

@@ -4,6 +4,7 @@
 //
 // Scalars are int, float, bool, str and any. `?` admits None. The dtypes of tensors are
 //   real     float32, float16 or bfloat16; the same for every `real` of a call
+//   weights  the same three; the same for every `weights` of a call
 //   stored   that type or float8_e4m3fn; the same for every `stored` of a call
 //   table    that type or float32
 //   mask     that type, float32 or bool
@@ -32,6 +33,7 @@ enum class Kind : uint8_t {
   kStr,
   kAny,
   kReal,
+  kWeights,
   kStored,
   kTable,
   kMask,
@@ -161,8 +163,9 @@ class Signature {
   }
 
   static constexpr Kind KindOf(std::string_view word) {
-    constexpr std::string_view kWords[] = {"int",    "float", "bool", "str",     "any",  "real",
-                                           "stored", "table", "mask", "float32", "index"};
+    constexpr std::string_view kWords[] = {"int",   "float", "bool",    "str",
+                                           "any",   "real",  "weights", "stored",
+                                           "table", "mask",  "float32", "index"};
     for (int i = 0; i <= static_cast<int>(Kind::kIndex); ++i) {
       if (kWords[i] == word) return static_cast<Kind>(i);
     }

@@ -12,8 +12,8 @@ using Input = const void* __restrict__;
 constexpr Signature kLinear(
     "linear",
     "x: real[M,K]|[B,T,K], norm: str?, norm_weight: real[K]?, norm_bias: real[K]?, eps: float?, "
-    "weight_offset: float?, weight: real[N0,K], bias: real[N0]?, weight1: real[N1,K]?, "
-    "bias1: real[N1]?, weight2: real[N2,K]?, bias2: real[N2]?, activation: str?, gated: bool, "
+    "weight_offset: float?, weight: weights[N0,K], bias: real[N0]?, weight1: weights[N1,K]?, "
+    "bias1: real[N1]?, weight2: weights[N2,K]?, bias2: real[N2]?, activation: str?, gated: bool, "
     "residual: real[M,N]|[B,T,N]?, out: mut table[M,N]|[B,T,N]");
 constexpr Signature kNorm(
     "norm",

@@ -34,7 +34,7 @@ Cut CutColumns(const LinearParams& p, int step, int wanted, int multiple) {
 int ThreadsFor(const ThreadPool& pool, const LinearParams& p) {
   const double weights = (p.gated ? 2.0 : 1.0) * p.OutFeatures() * p.in_features;
   return cpu::ThreadsFor(pool, weights * (p.num_rows / kProductsPerNanosecond +
-                                          ByteSize(p.dtype) / kWeightBytesPerNanosecond));
+                                          ByteSize(p.weight_dtype) / kWeightBytesPerNanosecond));
 }
 
 void MultiplyFewRows(const Executor& on, const LinearParams& p) {

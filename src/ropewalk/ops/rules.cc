@@ -221,6 +221,9 @@ void CheckRules(const LinearParams& p, const Device& device) {
     total += p.projections[i].out_features;
   }
   CheckRange("the number of rows of all weights", total, 1, kMaxCount);
+  if (p.weight_dtype != p.dtype && (device.is_cuda || p.dtype != DType::kFloat32)) {
+    Refuse("weight has another dtype than x, expected that only under float32 on the CPU");
+  }
   if (p.gated && (p.num_projections != 2 || total != 2 * int64_t{p.projections[0].out_features})) {
     Refuse("gated is set, expected one weight of two halves, or two weights of one shape");
   }

@@ -146,6 +146,16 @@ def test_the_cpu_takes_any_number_of_features(dtype, features):
         check("cpu", fused("two", rows, features, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["odd-qkv", "geglu-halves"])
+def test_the_cpu_widens_16_bit_weights_exactly(dtype, name):
+    for rows in (2, 30):
+        options = fused(name, rows, 803, "float32")
+        narrow = [rounded(weight, dtype) for weight in options["weights"]]
+        wide = check("cpu", options | {"weights": [rounded(w, "float32") for w in narrow]})
+        assert_same_bits(calls.linear("cpu", **options | {"weights": narrow}), wide)
+
+
 def test_more_rows_than_the_cpu_packs_at_once():
     check("cpu", problem(1100, 8192, (3,), "float16", residual=True, out_dtype="float32"))
 
@@ -282,6 +292,7 @@ def zeros(*shape, device="cpu"):
         ({"weights": [zeros(13, 8)], "gated": True}, "an even number"),
         ({"weights": [zeros(6, 8), zeros(7, 8)], "gated": True}, "two weights of one shape"),
         ({"weights": [zeros(6, 8)] * 3, "gated": True}, "two weights of one shape"),
+        ({"x": zeros(2, 8).half()}, "weight has another dtype than x"),
         ({"activation": "swish"}, "activation is 'swish'"),
         ({"activation": ""}, "activation is ''"),
         ({"norm": "batch", "eps": 1.0}, "norm is 'batch'"),
@@ -305,6 +316,7 @@ def test_cuda_refuses_what_is_not_aligned():
         (good[:, :12], good[:, :12], "K is 12"),
         (good[:, 1:9], good[:, :8], "x starts at address"),
         (good, wide[:, :16], "weight has a stride of 18"),
+        (good, good.half(), "weight has another dtype than x"),
         (good[:1].expand(6, 16), good, "x has a stride of 0"),
     ]:
         with pytest.raises(ValueError, match=message):

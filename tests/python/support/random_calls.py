@@ -73,6 +73,7 @@ def plausible(rng, parameters, device, known):
         "real": real,
         "stored": rng.choice([real, FP8]),
         "table": rng.choice([real, "float32"]),
+        "weights": rng.choice([real, "bfloat16"]),
         "mask": rng.choice([real, "float32", "bool"]),
         "float32": "float32",
     }

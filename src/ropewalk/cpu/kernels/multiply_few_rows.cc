@@ -123,7 +123,7 @@ void MultiplyFewRows(const LinearParams& p, const ProductBlock& block) {
   for (int row = 0; row < block.num_rows; ++row) {
     std::memset(totals[row], 0, (columns.count + kLanes) * sizeof(float));
   }
-  WithType(p.dtype, [&]<class T>(T) { MultiplyBlock<T>(p, block, columns, &totals[0][0]); });
+  WithType(p.weight_dtype, [&]<class T>(T) { MultiplyBlock<T>(p, block, columns, &totals[0][0]); });
   for (int row = 0; row < block.num_rows; ++row) columns.Write(row, totals[row]);
 }
 

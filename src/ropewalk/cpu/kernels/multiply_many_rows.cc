@@ -162,7 +162,7 @@ void PackRows(const LinearParams& p, int first_row, int first_feature, int end_f
 void MultiplyManyRows(const LinearParams& p, const ProductBlock& block) {
   const Columns columns(p, block);
   const Chunks chunks(p.in_features);
-  const int panels = CeilDiv(block.num_rows, kPanelRows), bytes = ByteSize(p.dtype);
+  const int panels = CeilDiv(block.num_rows, kPanelRows), bytes = ByteSize(p.weight_dtype);
   const int panel_size = (columns.count + 2 * kMaxLanes) * kPanelRows;
   float* strip = Scratch(Use::kTiles, kStrip * kMaxChunk + panels * panel_size);
   float* totals = strip + kStrip * kMaxChunk;
@@ -172,7 +172,7 @@ void MultiplyManyRows(const LinearParams& p, const ProductBlock& block) {
     const int size = Min(chunks.length, p.in_features - feature);
     const int steps = CeilDiv(size, kPartialSums);
     for (int column = 0; column < columns.count; column += kStrip) {
-      CopyStrip(p.dtype, columns.weights + column, feature, size, strip);
+      CopyStrip(p.weight_dtype, columns.weights + column, feature, size, strip);
       // After the last strip comes the first one's next chunk, or else the next block.
       const bool turns = column + kStrip >= columns.count;
       const int next_feature = !turns                           ? feature

@@ -22,7 +22,8 @@ void Columns::List(int projection, int column, int first, int end) {
     }
     const Projection& source = p_.projections[projection];
     const int row = Min(column, source.out_features - 1);
-    weights[i] = RowOf<T>(source.weight, row);
+    weights[i] = static_cast<const char*>(source.weight.data) +
+                 row * source.weight.row_stride * ByteSize(p_.weight_dtype);
     biases_[i] = source.bias ? LoadOne(static_cast<const T*>(source.bias) + row) : 0.0f;
   }
 }
