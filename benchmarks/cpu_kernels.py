@@ -30,6 +30,7 @@ PAGE_SIZE = 16
 COLD_BYTES = 1 << 30  # several times any last-level cache
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 TARGETS = {"prefill": 1.0, "decode": 1.5}
+HEADER = "Heads, batch x length | ropewalk, us | Rate | SDPA, us | Speed-up | Target | Packed GQA"
 
 
 @dataclass(frozen=True)
@@ -185,8 +186,7 @@ def measure(row: Row, options: argparse.Namespace) -> dict[str, Any]:
     return {"name": row.name, **asdict(row), "kv_bytes": kv_bytes, "results": results}
 
 
-def table_line(row: Row, record: dict[str, Any], statistic: str) -> str:
-    times = {name: result[statistic] for name, result in record["results"].items()}
+def cells(row: Row, record: dict[str, Any], times: dict[str, float]) -> list[str]:
     own = times["ropewalk"]
     flops = 2 * row.batch * row.qo_heads * row.head_dim * row.length * (row.length + 1)
     rate = (
@@ -195,8 +195,8 @@ def table_line(row: Row, record: dict[str, Any], statistic: str) -> str:
         else f"{record['kv_bytes'] / own / 1e3:.0f} GB/s"
     )
     packed = f"{times['sdpa_packed'] / own:.2f}" if "sdpa_packed" in times else ""
-    cells = [row.name, f"{own:,.0f}", rate, f"{times['sdpa']:,.0f}", f"{times['sdpa'] / own:.2f}"]
-    return "| " + " | ".join([*cells, f"{TARGETS[row.kind]}", packed]) + " |"
+    peer = [f"{times['sdpa']:,.0f}", f"{times['sdpa'] / own:.2f}"]
+    return [row.name, f"{own:,.0f}", rate, *peer, f"{TARGETS[row.kind]}", packed]
 
 
 def processor() -> str:
@@ -205,42 +205,47 @@ def processor() -> str:
     return match[1] if match else platform.machine()
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(description: str, name: str, rows: list[Any]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=int, help="for both; by default ropewalk's own choice")
     parser.add_argument("--dtype", choices=TOLERANCES, default="float32")
     parser.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=0.1, help="length of a turn")
     parser.add_argument("--statistic", choices=["median", "best"], default="median")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark/cpu.json"))
+    parser.add_argument("--out", type=Path, default=Path(f"build/benchmark/{name}.json"))
     options = parser.parse_args()
-    if not any(re.search(options.rows, row.name) for row in ROWS):
-        parser.error(f"no row matches {options.rows!r}; one is {ROWS[0].name!r}")
+    if not any(re.search(options.rows, row.name) for row in rows):
+        parser.error(f"no row matches {options.rows!r}; one is {rows[0].name!r}")
     return options
 
 
-def main() -> None:
-    options = parse_options()
+def report(
+    description: str,
+    name: str,
+    rows: list[Any],
+    header: str,
+    measure: Callable[[Any, argparse.Namespace], dict[str, Any]],
+    cells: Callable[[Any, dict[str, Any], dict[str, float]], list[str]],
+) -> None:
+    """The whole program, which cpu_products.py shares."""
+    options = parse_options(description, name, rows)
     if options.threads is not None:
         os.environ["ROPEWALK_NUM_THREADS"] = str(options.threads)  # read at the first call
     cpu = json.loads(tvm_ffi.get_global_func("ropewalk.info")())["cpu"]
     torch.set_num_threads(cpu["threads"])
     setup = {"processor": processor(), **cpu, "dtype": options.dtype, "torch": torch.__version__}
     print(", ".join(f"{key}: {value}" for key, value in setup.items()), end="\n\n")
-    print(
-        "| Heads, batch x length | ropewalk, us | Rate | SDPA, us | Speed-up | Target "
-        "| Packed GQA |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(f"| {header} |\n|---|" + "--:|" * header.count("|"))
     options.out.parent.mkdir(parents=True, exist_ok=True)
     records = []
-    for row in ROWS:
+    for row in rows:
         if re.search(options.rows, row.name):
             records.append(measure(row, options))
-            print(table_line(row, records[-1], options.statistic), flush=True)
+            times = {key: both[options.statistic] for key, both in records[-1]["results"].items()}
+            print("| " + " | ".join(cells(row, records[-1], times)) + " |", flush=True)
             options.out.write_text(json.dumps({**setup, "rows": records}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, "cpu", ROWS, HEADER, measure, cells)
