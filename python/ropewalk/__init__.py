@@ -53,7 +53,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It imports TVM's compiler, which nothing else here needs.
-    if name == "relax":
-        return importlib.import_module(".relax", __name__)
+    # These import TVM, which the kernels do not need.
+    if name in ("models", "relax"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    generate = command("generate", "continue prompts by greedy decoding")
+    generate = command("generate", "continue prompts, by greedy decoding unless told to sample")
     generate.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}, compiled or not")
     generate.add_argument(
         "prompts", metavar="PROMPT", nargs="+", help="used as typed; several run as one batch"
@@ -47,6 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--max-new-tokens", metavar="N", type=_count, default=32, help="default: 32"
     )
+    generate.add_argument(
+        "--temperature", metavar="T", type=float, help="default: 0, or 1 with any of the next three"
+    )
+    generate.add_argument("--top-k", metavar="K", type=_count, help="keep the K likeliest tokens")
+    generate.add_argument(
+        "--top-p", metavar="P", type=float, help="keep the likeliest tokens, until they sum to P"
+    )
+    generate.add_argument("--seed", metavar="N", type=_count, help="default: 0")
     generate.add_argument(
         "--json", action="store_true", help="print one JSON object for each prompt, one a line"
     )

@@ -116,14 +116,15 @@ class Checkpoint:
         self._sources = {spec: self._find(spec) for spec in parameter_specs(self.config)}
 
     def target(self, device: str, arch: str, dtype: str) -> Target:
-        """A float32 model keeps 16-bit matrices as they are: that is exact and halves the reads."""
+        """A float32 CPU model keeps 16-bit matrices as they are: exact, and half the reads."""
         stored = {
             _DTYPES[entry.dtype]
             for spec, entries in self._sources.items()
             for entry in entries
             if spec.is_matrix
         }
-        weight_dtype = stored.pop() if dtype == "float32" and len(stored) == 1 else dtype
+        widens = (device, dtype) == ("cpu", "float32") and len(stored) == 1
+        weight_dtype = stored.pop() if widens else dtype
         return Target(device, arch, dtype, weight_dtype)
 
     def parameters(self, target: Target) -> Iterator[tuple[str, Array]]:
@@ -169,14 +170,7 @@ class Checkpoint:
     def _find(self, spec: ParameterSpec) -> list[_Entry]:
         config = self.config
         *layer, module, part = spec.name.split(".")
-        has_bias = {
-            "qkv": config.qkv_bias,
-            "output": config.output_bias,
-            "up": config.mlp_bias,
-            "down": config.mlp_bias,
-            "head": False,
-        }.get(module, config.norm_bias)
-        if part == "bias" and not has_bias:
+        if part == "bias" and module.endswith("norm") and not config.norm_bias:
             return []
         keys = [f"{name.format(*layer[1:])}.{part}" for name in self._names[module].split()]
         outputs = [spec.shape[0] // len(keys)] * len(keys)

@@ -13,11 +13,12 @@ import tvm_ffi
 from ropewalk import _library
 from ropewalk._models.artifact import check_destination, is_artifact
 from ropewalk._models.compile_cache import cache_folder, has_compiler
-from ropewalk._models.devices import limited_threads, open_device
+from ropewalk._models.devices import open_device
 from ropewalk._models.errors import UserError
 from ropewalk._models.hub import find_model
 from ropewalk._models.model import Model, check_prompts
-from ropewalk._models.source import ArtifactSource, CheckpointSource
+from ropewalk._models.sampling import Sampling, checked_sampling
+from ropewalk._models.source import CheckpointSource, open_source
 from ropewalk._models.target import checked_arch, portable_cpu_arch
 from ropewalk._models.text import Tokenizer
 
@@ -37,23 +38,25 @@ def _generate(arguments: Namespace) -> None:
     if "" in texts:
         name = "the prompt" if len(texts) == 1 else f"prompt {texts.index('') + 1}"
         raise UserError(f"{name} is empty")
+    sampling = checked_sampling(
+        arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed
+    )
     if arguments.device:
         open_device(arguments.device)
     folder = find_model(arguments.model, _report)
-    source = (
-        ArtifactSource(folder, arguments.device, arguments.dtype)
-        if is_artifact(folder)
-        else CheckpointSource(folder, arguments.device or "cpu", arguments.dtype)
-    )
+    source = open_source(folder, arguments.device, arguments.dtype)
     tokenizer = Tokenizer(folder)
     prompts = [tokenizer.encode(text) for text in texts]
     check_prompts(prompts, source.manifest)
-    with limited_threads():
-        _run_batch(source.load(_report), tokenizer, prompts, arguments)
+    _run_batch(source.load(_report), tokenizer, prompts, sampling, arguments)
 
 
 def _run_batch(
-    model: Model, tokenizer: Tokenizer, prompts: list[list[int]], arguments: Namespace
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    arguments: Namespace,
 ) -> None:
     texts: list[str] = arguments.prompts
     outputs: list[list[int]] = [[] for _ in prompts]
@@ -61,7 +64,7 @@ def _run_batch(
     if not arguments.json:
         print(texts[0], end="", flush=True)
     times = [time.perf_counter()]
-    for tokens in model.generate(prompts, arguments.max_new_tokens):
+    for tokens in model.generate(prompts, arguments.max_new_tokens, sampling):
         times.append(time.perf_counter())
         for index, token in tokens.items():
             outputs[index].append(token)

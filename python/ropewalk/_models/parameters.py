@@ -1,4 +1,4 @@
-"""The decoder's parameters: their order, and the layout in which the compiled code reads them."""
+"""The decoder's parameters: their order, shapes and dtypes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,51 +18,42 @@ Array = NDArray[Any]
 class ParameterSpec:
     name: str
     shape: tuple[int, ...]
-    is_matrix: bool = False  # [outputs, inputs]; all else is a small float32 tensor
+    is_matrix: bool = False  # [outputs, inputs]
 
     def stored_dtype(self, target: Target) -> str:
-        return target.weight_dtype if self.is_matrix else "float32"
-
-    def stored_shape(self, target: Target) -> tuple[int, ...]:
-        if not self.is_matrix or target.device != "cpu":
-            return self.shape
-        outputs, inputs = self.shape
-        return (-(-outputs // target.panel), inputs, target.panel)
+        return target.weight_dtype if self.is_matrix else target.dtype
 
 
 def parameter_specs(config: DecoderConfig) -> list[ParameterSpec]:
-    """Every linear layer and norm has a bias here, of zeros if the family has none."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    specs = [ParameterSpec("embedding.weight", (config.vocab_size, hidden), is_matrix=True)]
+    """What `Decoder` exports, for hosts without the compiler. Every layer norm has a bias."""
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    specs = []
 
-    def linear(name: str, outputs: int, inputs: int) -> None:
+    def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> None:
         specs.append(ParameterSpec(f"{name}.weight", (outputs, inputs), is_matrix=True))
-        specs.append(ParameterSpec(f"{name}.bias", (outputs,)))
+        if bias:
+            specs.append(ParameterSpec(f"{name}.bias", (outputs,)))
 
     def norm(name: str) -> None:
-        specs.extend(ParameterSpec(f"{name}.{part}", (hidden,)) for part in ("weight", "bias"))
+        parts = ("weight",) if config.rms_norm else ("weight", "bias")
+        specs.extend(ParameterSpec(f"{name}.{part}", (hidden,)) for part in parts)
 
+    linear("embedding", config.vocab_size, hidden)
     if config.rope is None:
-        specs.append(ParameterSpec("positions.weight", (config.context_length, hidden), True))
-    for layer in range(config.num_layers):
-        norm(f"layers.{layer}.attention_norm")
-        linear(
-            f"layers.{layer}.qkv",
-            (config.num_heads + 2 * config.num_kv_heads) * config.head_dim,
-            hidden,
-        )
+        linear("positions", config.context_length, hidden)
+    heads = config.num_heads + config.num_kv_heads  # of queries and keys
+    for layer in (f"layers.{index}" for index in range(config.num_layers)):
+        norm(f"{layer}.attention_norm")
+        linear(f"{layer}.qkv", (heads + config.num_kv_heads) * head_dim, hidden, config.qkv_bias)
         if config.qk_norm:
-            shape = (config.num_heads + config.num_kv_heads, config.head_dim)
-            specs.append(ParameterSpec(f"layers.{layer}.qk_norm.weight", shape))
-        linear(f"layers.{layer}.output", hidden, config.num_heads * config.head_dim)
+            specs.append(ParameterSpec(f"{layer}.qk_norm.weight", (heads, head_dim)))
+        linear(f"{layer}.output", hidden, config.num_heads * head_dim, config.output_bias)
         if not config.shared_norm:
-            norm(f"layers.{layer}.mlp_norm")
-        linear(f"layers.{layer}.up", 2 * inner if config.gated_mlp else inner, hidden)
-        linear(f"layers.{layer}.down", hidden, inner)
+            norm(f"{layer}.mlp_norm")
+        linear(f"{layer}.up", 2 * inner if config.gated_mlp else inner, hidden, config.mlp_bias)
+        linear(f"{layer}.down", hidden, inner, config.mlp_bias)
     norm("final_norm")
-    if config.tied_embeddings:
-        specs.append(ParameterSpec("head.bias", (config.vocab_size,)))
-    else:
+    if not config.tied_embeddings:
         linear("head", config.vocab_size, hidden)
     return specs
 
@@ -78,10 +69,4 @@ def to_stored(spec: ParameterSpec, values: Array, target: Target) -> Array:
             values = values.astype(dtype)
         if dtype == np.float16 and np.isinf(values).any():
             raise UserError(f"{spec.name} overflows float16; use --dtype bfloat16 or float32")
-    shape = spec.stored_shape(target)
-    if shape != spec.shape:
-        panels, inputs, panel = shape
-        if padding := panels * panel - len(values):
-            values = np.concatenate([values, np.zeros((padding, inputs), dtype)])
-        values = values.reshape(panels, panel, inputs).transpose(0, 2, 1)
     return np.ascontiguousarray(values)

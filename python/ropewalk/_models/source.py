@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ropewalk._models.artifact import Artifact, Manifest, write_artifact
+from ropewalk._models.artifact import Artifact, Manifest, is_artifact, write_artifact
 from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.compile_cache import compiled_library
 from ropewalk._models.devices import native_arch
@@ -64,3 +64,11 @@ class ArtifactSource:
 
     def load(self, report: Report) -> Model:
         return Model(self.manifest, self._artifact.library, self._artifact.parameters())
+
+
+def open_source(
+    folder: Path, device: str | None, dtype: str | None
+) -> ArtifactSource | CheckpointSource:
+    if is_artifact(folder):
+        return ArtifactSource(folder, device, dtype)
+    return CheckpointSource(folder, device or "cpu", dtype)

@@ -22,13 +22,8 @@ _X86_LEVELS = {
 class Target:
     device: str  # "cpu" or "cuda"
     arch: str  # "x86-64-v3", "aarch64", "sm_90", ...
-    dtype: str  # of the KV cache, and of the matrix products on a GPU
+    dtype: str  # of the activations and the KV cache
     weight_dtype: str  # of the stored matrices
-
-    @property
-    def panel(self) -> int:
-        """Output features that lie side by side in a CPU weight matrix: two vector registers."""
-        return 32 if self.arch == "x86-64-v4" else 16
 
 
 def default_dtype(device: str) -> str:

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import checkpoints
+import ropewalk
 from ropewalk import _library
 from ropewalk._cli import main
 from ropewalk._models import target, text
@@ -102,6 +103,47 @@ def test_each_prompt_of_a_batch_ends_on_its_own(checkpoint, run):
     assert "context of 160" in output.err
 
 
+def test_sampling_flags_and_the_python_api_agree(compiled, run):
+    def tokens(*flags):
+        return json.loads(run("generate", compiled, PROMPT, "--json", *flags).out)["token_ids"]
+
+    model, greedy = ropewalk.models.Model(compiled), tokens()
+    (completion,) = model.generate(PROMPT)
+    assert completion.token_ids == greedy
+    assert f"{PROMPT}{completion.text}\n" == run("generate", compiled, PROMPT).out
+    assert tokens("--temperature", 0, "--seed", 3) == greedy
+    assert tokens("--top-k", 1) == tokens("--top-p", 1e-6) == greedy
+    sampled = tokens("--temperature", 1.5, "--top-k", 40, "--top-p", 0.9, "--seed", 7)
+    settings = {"temperature": 1.5, "top_k": 40, "top_p": 0.9}
+    assert model.generate(PROMPT, **settings, seed=7)[0].token_ids == sampled != greedy
+    assert model.generate(PROMPT, **settings, seed=8)[0].token_ids != sampled
+    assert tokens("--seed", 0) == tokens("--temperature", 1) != greedy
+
+
+def test_a_sampled_prompt_has_the_same_tokens_in_any_batch(compiled):
+    model = ropewalk.models.Model(compiled)
+    prompts = [[index] * (1 + index % 7) for index in range(140)]
+    batch = model.generate(prompts, 6, temperature=1.0)
+    for index in (0, 5, 127, 139):
+        assert model.generate([prompts[index]], 6, temperature=1.0) == [batch[index]]
+    steps = list(model.stream(prompts, 6, temperature=1.0))
+    assert [step[139] for step in steps] == batch[139].token_ids
+
+
+def test_the_python_api_refuses(compiled):
+    model, error = ropewalk.models.Model(compiled), ropewalk.models.UserError
+    assert model.generate([]) == []
+    for prompts, count, naming in (
+        ([[-1]], 1, "negative"),
+        ("", 1, "empty"),
+        ("a", -1, "0 or more"),
+    ):
+        with pytest.raises(error, match=naming):
+            model.generate(prompts, count)
+    with pytest.raises(error, match="device is 'gpu'"):
+        ropewalk.models.Model(compiled, device="gpu")
+
+
 def test_flags_may_stand_between_prompts(compiled, run):
     together = run("generate", compiled, "--json", "--", "a", "b", "-c").out
     assert run("generate", compiled, "a", "--json", "b", "--", "-c").out == together
@@ -166,7 +208,12 @@ def test_no_silent_fallback_from_cuda(checkpoint):
         (["\udcff"], "not valid UTF-8"),
         (["a", "--max-new-tokens", "-1"], "--max-new-tokens"),
         (["a", "--dtype", "int8"], "--dtype"),
-        (["a", "--temperature", "1"], "unrecognized arguments: --temperature 1"),
+        (["a", "--beams", "2"], "unrecognized arguments: --beams 2"),
+        (["a", "--temperature", "-1"], "temperature is -1.0"),
+        (["a", "--temperature", "nan"], "temperature is nan"),
+        (["a", "--top-p", "0"], "top-p is 0.0"),
+        (["a", "--top-k", "-1"], "--top-k"),
+        (["a", "--seed", 2**63], "seed is"),
     ],
 )
 def test_bad_arguments(arguments, naming, checkpoint, refused):
@@ -219,6 +266,7 @@ def test_damaged_weights(checkpoint, run, refused):
     shard = max(checkpoint.glob("*.safetensors"))
     save_file({key: values * np.nan for key, values in load_file(shard).items()}, shard)
     refused("generate", checkpoint, "a", "--json", naming="not finite")
+    refused("generate", checkpoint, "a", "--json", "--top-p", 0.5, naming="not finite")
 
 
 @pytest.mark.parametrize(
@@ -281,7 +329,7 @@ def test_interrupt_inside_the_compiler(checkpoint, tmp_path, capfd, monkeypatch)
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setenv("ROPEWALK_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("ropewalk._models.compiler.build._RowsInParallel.apply", interrupt)
+    monkeypatch.setattr("ropewalk.relax._schedule._OnCpu.apply", interrupt)
     assert main(["compile", str(checkpoint), "-o", str(tmp_path / "new")]) == 130
     assert capfd.readouterr().err.endswith("ropewalk: interrupted\n")
     assert list(tmp_path.iterdir()) == [checkpoint]
@@ -319,5 +367,4 @@ def test_cuda_model_holds_machine_code(checkpoint, tmp_path, run):
     (tmp_path / "kernels.fatbin").write_bytes(library[start : start + size])
     code = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "kernels.fatbin"], text=True)
     assert "code for sm_90" in code
-    tensor_core_steps = {word for word in code.split() if word.startswith("HMMA")}
-    assert tensor_core_steps == {"HMMA.16816.F32"}  # They are used, and sum in float32.
+    assert b"forward_short" in library

@@ -7,7 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import checkpoints
+from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.model import prefill_steps
+from ropewalk._models.parameters import parameter_specs
 from ropewalk._models.source import CheckpointSource
 
 pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("compile_cache")]
@@ -127,8 +129,8 @@ def test_a_prompt_has_the_same_logits_in_any_batch(tmp_path):
             cache.add(index)
         last = {}
         for pieces in prefill_steps(batch, 32):
-            last.update(zip(pieces, model.step(cache, pieces), strict=True))
-        decoded = model.step(cache, {index: [7] for index in range(len(batch))})
+            last.update(zip(pieces, model.step(cache, pieces).numpy(), strict=True))
+        decoded = model.step(cache, {index: [7] for index in range(len(batch))}).numpy()
         return np.array([[last[index], decoded[index]] for index in range(len(batch))])
 
     np.testing.assert_array_equal(logits(prompts), [logits([prompt])[0] for prompt in prompts])
@@ -136,13 +138,20 @@ def test_a_prompt_has_the_same_logits_in_any_batch(tmp_path):
     assert checkpoints.greedy(model, prompts, 8, chunk_size=32) == alone
 
 
-def test_both_gpu_entry_points_take_the_same_arguments():
-    from ropewalk._models.compiler.decoder import Decoder
-    from ropewalk._models.config import parse_config
-    from ropewalk._models.target import Target
-    from ropewalk.relax import PagedKVCache
+def test_steps_keep_a_prompt_on_the_same_kernels_in_any_batch():
+    prompts = [[0] * length for length in (300, 1, 100, 20, 129, 257, *[2] * 70, *[1] * 130)]
+    steps = list(prefill_steps(prompts, 256))
+    assert all(len(step) == 1 or sum(map(len, step.values())) <= 128 for step in steps)
+    for index, prompt in enumerate(prompts):
+        alone = [step[0] for step in prefill_steps([prompt], 256)]
+        assert [step[index] for step in steps if index in step] == alone
 
-    config = parse_config({"model_type": "gpt2", "n_layer": 1})
-    target = Target("cuda", "sm_90", "float16", "float16")
-    module = Decoder(config, target, None, PagedKVCache).export()
-    assert len(module["forward"].params) == len(module["forward_short"].params) == 4
+
+@pytest.mark.parametrize("name", checkpoints.SEEDED)
+def test_the_listed_parameters_are_the_exported_ones(name, tmp_path):
+    from ropewalk._models.compiler.decoder import Decoder
+
+    checkpoint = Checkpoint(checkpoints.save_seeded(name, tmp_path))
+    decoder = Decoder(checkpoint.config, checkpoint.target("cuda", "sm_90", "float16"))
+    exported = [(key, tuple(value.shape)) for key, value in decoder.named_parameters()]
+    assert exported == [(spec.name, spec.shape) for spec in parameter_specs(checkpoint.config)]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 PLAINEST_ARCH = platform.machine().replace("x86_64", "x86-64")
-VOCAB_SIZE = 259  # The 256 bytes and 3 more, so that no matrix is a whole number of panels.
+VOCAB_SIZE = 259  # The 256 bytes and 3 more, so that the head is no whole number of tiles.
 _SHAPE = {
     "hidden_size": 96,
     "intermediate_size": 136,
@@ -169,7 +169,7 @@ def logits_in_steps(model, tokens, lengths):
     logits = []
     for piece in np.split(np.asarray(tokens), np.cumsum(lengths)[:-1]):
         with cache.step([0], [len(piece)]):
-            logits.append(model.forward(piece, range(len(piece)), cache.raw))
+            logits.append(model.forward(piece, range(len(piece)), cache.raw).numpy())
     return np.concatenate(logits)
 
 

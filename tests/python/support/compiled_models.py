@@ -22,10 +22,9 @@ CASES = [
     ("gpt2-inverse-layer", "float16"),
     ("command-r-plus", "bfloat16"),
     (PYTHIA, "float16"),
-    (PYTHIA, "float32"),
+    ("llama3", "bfloat16"),
+    ("qwen2-yarn", "float32"),
 ]
-# Both keep the checkpoint's float16 matrices, so the files are the same.
-WEIGHTS_FROM = {f"{PYTHIA}-float32": f"{PYTHIA}-float16"}
 PROMPT = (
     "A ropewalk is a long straight narrow lane, where strands are laid before being twisted. "
     "The workers walked backwards"
@@ -76,9 +75,6 @@ def main():
         build(name, dtype, folder, "cuda", arguments.arch)
         if name == PYTHIA:
             (folder / "tokenizer.json").unlink()
-        if folder.name in WEIGHTS_FROM:
-            for path in folder.glob("weights-*.bin"):
-                path.unlink()
 
 
 if __name__ == "__main__":

@@ -1,20 +1,17 @@
-"""Schedule and lower the decoder, and link it into a shared library."""
+"""Compile the decoder, and link it into a shared library."""
 
-import importlib
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import tvm
 import tvm.support.cc
-from tvm import relax, s_tir, tirx
-from tvm.s_tir import dlight
+from tvm import relax
 
 import ropewalk.relax
-from ropewalk._models.compiler import machine_code
-from ropewalk._models.compiler.decoder import PER_TOKEN, Decoder
+from ropewalk._models.compiler.decoder import Decoder
 from ropewalk._models.config import DecoderConfig
 from ropewalk._models.errors import UserError
 from ropewalk._models.target import Target
@@ -35,77 +32,30 @@ def build_library(
     target: Target,
     path: Path,
     report: Callable[[str], None] = lambda stage: None,
-    cache_class: Any = None,
 ) -> None:
     if tvm.support.cc.get_cc() is None:
         raise UserError("linking a model needs a C++ compiler; install g++ or set CXX")
-    cuda = target.device == "cuda"
-    assemble = machine_code.find_assembler(target.arch) if cuda else None
-    machine = tvm_target(target)
     report("building the Relax module")
-    module = Decoder(config, target, machine, cache_class or ropewalk.relax.PagedKVCache).export()
+    module = Decoder(config, target).export()
+    if target.device == "cuda":
+        module = with_forward_short(module)
     report("scheduling and generating code")
-    if cuda and target.dtype == "float16":
-        _import_tensor_core_intrinsics()
-    with machine_code.keeping_source():
-        executable = tvm.compile(module, machine, relax_pipeline=_pipeline(cuda))
-    report("assembling GPU code and linking" if cuda else "linking")
+    # With a GPU present TVM would compile for that one alone, and leave out the PTX.
+    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+        pipeline = ropewalk.relax.pipeline()
+        executable = tvm.compile(module, tvm_target(target), relax_pipeline=pipeline)
+    report("assembling GPU code and linking" if target.device == "cuda" else "linking")
     try:
-        if assemble:
-            machine_code.export_library(executable.mod, path, assemble)
-        else:
-            executable.export_library(str(path))
+        ropewalk.relax.export_library(executable, path, target.arch)
     except RuntimeError as error:
         raise UserError(f"cannot link the model: {error}") from error
 
 
-def _import_tensor_core_intrinsics() -> None:
-    """dlight would do this itself, and spend half a minute in `inspect.getmodule`.
-
-    Each of the module's 250 TVMScript functions walks the stack, and for every frame that has no
-    file `inspect` searches all loaded modules, to no use.
-    """
-    with mock.patch("inspect.getmodule", lambda *args: None):
-        importlib.import_module("tvm.s_tir.tensor_intrin.cuda")
-
-
-def _pipeline(cuda: bool) -> tvm.transform.Pass:
-    """The decoder's kernels are fused as written, which leaves scheduling and lowering."""
-    rules = [_RowsInParallel()]
-    if cuda:
-        rules = [dlight.gpu.Matmul(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
-    transform = relax.transform
-    return tvm.transform.Sequential(
-        [
-            transform.LegalizeOps(),
-            transform.RewriteDataflowReshape(),
-            transform.DeadCodeElimination(),
-            dlight.ApplyDefaultSchedule(*rules),
-            transform.ToNonDataflow(),
-            transform.RemovePurityChecking(),
-            transform.CallTIRRewrite(),
-            transform.StaticPlanBlockMemory(),
-            transform.LowerAllocTensor(),
-            transform.KillAfterLastUse(),
-            transform.LowerRuntimeBuiltin(),
-            transform.ComputePrimValue(),
-            transform.VMShapeLower(),
-            transform.AttachGlobalSymbol(),
-        ]
-    )
-
-
-class _RowsInParallel(dlight.ScheduleRule):
-    """Inline what can be, and share the tokens among the threads. LLVM vectorises the rest."""
-
-    def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> Any:
-        if PER_TOKEN not in func.attrs:
-            return None
-        schedule = s_tir.Schedule(func)
-        blocks = dlight.normalize_prim_func(schedule)
-        *reductions, last = dlight.try_inline(schedule, blocks)
-        tokens = schedule.get_loops(last.block_rv)[0]
-        for block in reversed(reductions):
-            schedule.compute_at(block.block_rv, tokens)
-        schedule.parallel(tokens)
-        return schedule
+def with_forward_short(module: tvm.IRModule) -> tvm.IRModule:
+    """Format 1 has this second name for `forward`."""
+    builder = relax.BlockBuilder(module)
+    forward = module["forward"]
+    parameters = relax.utils.copy_with_new_vars(forward).params
+    with builder.function("forward_short", parameters, {"num_input": forward.attrs["num_input"]}):
+        builder.emit_func_output(builder.emit(module.get_global_var("forward")(*parameters)))
+    return builder.get()

@@ -1,4 +1,4 @@
-"""One Relax decoder for every family. Attention and RoPE happen inside the paged KV cache."""
+"""One decoder for every family, in TVM's stock modules. Attention and RoPE are the KV cache's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,43 +7,112 @@ from typing import Any
 import tvm
 from tvm import relax
 from tvm.relax.frontend import nn
-from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode
+from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
-from ropewalk._models.compiler import layers, matmul
 from ropewalk._models.config import DecoderConfig
 from ropewalk._models.parameters import parameter_specs
 from ropewalk._models.target import Target
+from ropewalk.relax import PagedKVCache
 
-PER_TOKEN = "ropewalk.per_token"  # Marks a kernel whose first loop is over independent tokens.
+_ACTIVATIONS = {
+    "gelu": nn.op.gelu,
+    "gelu_tanh": partial(nn.op.gelu, approximate="tanh"),
+    "relu": nn.op.relu,
+    "silu": nn.op.silu,
+}
 
 
-def _apply(function: Callable[..., Any], *tensors: nn.Tensor, **constants: Any) -> nn.Tensor:
-    # Equal calls give equal kernels, which the module keeps once: depth adds nothing to compile.
-    return nn.tensor_expr_op(
-        partial(function, **constants), function.__name__, list(tensors), attrs={PER_TOKEN: True}
-    )
+def _norm(config: DecoderConfig) -> nn.Module:
+    if config.rms_norm:
+        return nn.RMSNorm(config.hidden_size, -1, config.norm_epsilon, bias=False)
+    return nn.LayerNorm(config.hidden_size, config.norm_epsilon)
+
+
+class Linear(nn.Linear):
+    """Its matrix may be narrower than its input."""
+
+    def forward(self, x: nn.Tensor) -> nn.Tensor:
+        y = nn.op.matmul(x, nn.op.permute_dims(self.weight.astype(x.dtype)))
+        return y if self.bias is None else y + self.bias
+
+
+class HeadNorm(nn.Module):
+    """A layer norm on each query and key head, with weights of its own. Values pass."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        self.weight = nn.Parameter((config.num_heads + config.num_kv_heads, config.head_dim))
+        self.epsilon = config.norm_epsilon
+
+    def forward(self, qkv: nn.Tensor) -> nn.Tensor:
+        heads, head_dim = self.weight.shape
+        qk, v = nn.op.split(qkv, [heads], axis=2)
+        return nn.op.concat([nn.op.layer_norm(qk, head_dim, eps=self.epsilon) * self.weight, v], 2)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DecoderConfig, index: int) -> None:
+        self.config, self.index = config, index
+        hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+        heads = config.num_heads + 2 * config.num_kv_heads
+        self.attention_norm = _norm(config)
+        self.qkv = Linear(hidden, heads * head_dim, config.qkv_bias)
+        self.qk_norm = HeadNorm(config) if config.qk_norm else None
+        self.output = Linear(config.num_heads * head_dim, hidden, config.output_bias)
+        self.mlp_norm = None if config.shared_norm else _norm(config)
+        self.up = Linear(hidden, 2 * inner if config.gated_mlp else inner, config.mlp_bias)
+        self.down = Linear(inner, hidden, config.mlp_bias)
+
+    def forward(self, x: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+        normed = self.attention_norm(x)
+        attended = x + self.attention(normed, cache)
+        if self.mlp_norm:
+            normed = self.mlp_norm(x if self.config.parallel_residual else attended)
+        return attended + self.mlp(normed)
+
+    def attention(self, x: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+        config, tokens = self.config, x.shape[0]
+        qkv = self.qkv(x).reshape(
+            1, tokens, config.num_heads + 2 * config.num_kv_heads, config.head_dim
+        )
+        if self.qk_norm:
+            qkv = self.qk_norm(qkv)
+        scale = config.sm_scale(self.index)
+        out = cache.attention_with_fused_qkv(self.index, qkv, config.num_heads, sm_scale=scale)
+        return self.output(out.reshape(tokens, config.num_heads * config.head_dim))
+
+    def mlp(self, x: nn.Tensor) -> nn.Tensor:
+        activation = _ACTIVATIONS[self.config.activation]
+        if not self.config.gated_mlp:
+            return self.down(activation(self.up(x)))
+        gate, up = nn.op.split(self.up(x), 2, axis=-1)
+        return self.down(activation(gate) * up)
 
 
 class Decoder(nn.Module):
-    """The residual stream is float32 throughout; so is everything else on the CPU but the cache."""
-
     def __init__(
-        self,
-        config: DecoderConfig,
-        target: Target,
-        tvm_target: tvm.target.Target,
-        cache_class: type[PagedKVCache],
+        self, config: DecoderConfig, target: Target, make_cache: Callable[..., Any] = PagedKVCache
     ) -> None:
-        self.config = config
-        self.target = target
-        self.tvm_target = tvm_target
-        self.cache_class = cache_class
-        self.operand_dtype = "float32" if target.device == "cpu" else target.dtype
-        self.specs = {spec.name: spec for spec in parameter_specs(config)}
-        for spec in self.specs.values():
-            setattr(
-                self, spec.name, nn.Parameter(spec.stored_shape(target), spec.stored_dtype(target))
-            )
+        self.config, self.dtype, self.make_cache = config, target.dtype, make_cache
+        hidden = config.hidden_size
+        self.embedding = nn.Embedding(config.vocab_size, hidden)
+        self.positions = None if config.rope else nn.Embedding(config.context_length, hidden)
+        self.layers = nn.ModuleList([Layer(config, index) for index in range(config.num_layers)])
+        self.final_norm = _norm(config)
+        self.head = None if config.tied_embeddings else nn.Linear(hidden, config.vocab_size, False)
+        for spec, parameter in zip(parameter_specs(config), self.parameters(), strict=True):
+            parameter.to(spec.stored_dtype(target))
+
+    def forward(self, tokens: nn.Tensor, rows: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
+        """Runs one step's tokens, sequence after sequence, and gives the logits of `rows`."""
+        x = self.embedding(tokens).astype(self.dtype)
+        if self.positions:
+            x += self.positions(cache.get_query_positions(tokens.shape[0])).astype(self.dtype)
+        for layer in self.layers:
+            x = layer(x, cache)
+        x = self.final_norm(nn.op.take(x, rows, axis=0))
+        matrix = (self.head or self.embedding).weight.astype(self.dtype)
+        logits = nn.op.matmul(x, nn.op.permute_dims(matrix), out_dtype="float32")
+        return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
 
     def create_kv_cache(
         self,
@@ -54,7 +123,7 @@ class Decoder(nn.Module):
         support_sliding_window: Any,
     ) -> PagedKVCache:
         config, rope = self.config, self.config.rope
-        return self.cache_class(
+        return self.make_cache(
             attn_kind=[
                 "mha_sliding" if layer in config.sliding_layers else "mha"
                 for layer in range(config.num_layers)
@@ -79,122 +148,23 @@ class Decoder(nn.Module):
             rope_ext_factors=relax.prim_value(0),
             rotary_dim=rope.rotary_dim if rope else config.head_dim,
             enable_disaggregation=False,
-            dtype=self.target.dtype,
-            target=self.tvm_target,
+            dtype=self.dtype,
+            target=tvm.target.Target.current(allow_none=True),
             layer_sliding_window_size=config.window or 1024,
         )
 
-    def forward(self, tokens: nn.Tensor, rows: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
-        """Run one step's tokens, sequence after sequence, and give the logits of `rows`."""
-        return self._forward(tokens, rows, cache, few_rows=False)
-
-    def forward_short(self, tokens: nn.Tensor, rows: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
-        """The same for a GPU, faster when there are only a few tokens."""
-        return self._forward(tokens, rows, cache, few_rows=True)
-
     def export(self) -> tvm.IRModule:
-        step = {
-            "tokens": nn.spec.Tensor(["num_tokens"], "int32"),
-            "rows": nn.spec.Tensor(["num_rows"], "int32"),
-            "cache": nn.spec.Object(object_type=self.cache_class),
-            "$": {"param_mode": "packed", "effect_mode": "none"},
-        }
+        sizes = ("max_batch_size", "max_total_seq_len", "prefill_chunk_size", "page_size")
         spec = {
-            "forward": dict(step),  # The exporter takes "$" out of the dict that it gets.
+            "forward": {
+                "tokens": nn.spec.Tensor(["num_tokens"], "int32"),
+                "rows": nn.spec.Tensor(["num_rows"], "int32"),
+                "cache": nn.spec.Object(object_type=PagedKVCache),
+                "$": {"param_mode": "packed", "effect_mode": "none"},
+            },
             "create_kv_cache": {
-                "max_batch_size": int,
-                "max_total_seq_len": int,
-                "prefill_chunk_size": int,
-                "page_size": int,
-                "support_sliding_window": int,
+                **dict.fromkeys((*sizes, "support_sliding_window"), int),
                 "$": {"param_mode": "none", "effect_mode": "none"},
             },
         }
-        if self.target.device == "cuda":
-            spec["forward_short"] = dict(step)
         return self.export_tvm(spec)[0]
-
-    def _forward(
-        self, tokens: nn.Tensor, rows: nn.Tensor, cache: PagedKVCache, few_rows: bool
-    ) -> nn.Tensor:
-        config = self.config
-        x = _apply(layers.lookup, self._parameter("embedding.weight"), tokens)
-        if config.rope is None:
-            positions = cache.get_query_positions(tokens.shape[0])
-            learned = _apply(layers.lookup, self._parameter("positions.weight"), positions)
-            x = _apply(layers.add, x, learned)
-        for layer in range(config.num_layers):
-            normed = self._norm(f"layers.{layer}.attention_norm", x)
-            attended = _apply(layers.add, x, self._attention(layer, normed, cache, few_rows))
-            if not config.shared_norm:
-                normed = self._norm(
-                    f"layers.{layer}.mlp_norm", x if config.parallel_residual else attended
-                )
-            x = _apply(layers.add, attended, self._mlp(layer, normed, few_rows))
-        x = self._norm("final_norm", _apply(layers.lookup, x, rows))
-        matrix = "embedding" if config.tied_embeddings else "head"
-        logits = self._linear("head", x, few_rows=True, matrix=matrix)
-        if config.logit_scale != 1:
-            logits = _apply(layers.scale, logits, factor=config.logit_scale, dtype="float32")
-        return logits
-
-    def _attention(
-        self, layer: int, x: nn.Tensor, cache: PagedKVCache, few_rows: bool
-    ) -> nn.Tensor:
-        config, dtype, tokens = self.config, self.target.dtype, x.shape[0]
-        heads = (config.num_heads + 2 * config.num_kv_heads, config.head_dim)
-        if config.qk_norm:
-            qkv = self._linear(f"layers.{layer}.qkv", x, few_rows).reshape(tokens, *heads)
-            weight = self._parameter(f"layers.{layer}.qk_norm.weight")
-            qkv = _apply(layers.qk_norm, qkv, weight, epsilon=config.norm_epsilon, dtype=dtype)
-        else:
-            qkv = self._linear(f"layers.{layer}.qkv", x, few_rows, out_dtype=dtype)
-        out = cache.attention_with_fused_qkv(
-            layer, qkv.reshape(1, tokens, *heads), config.num_heads, sm_scale=config.sm_scale(layer)
-        ).reshape(tokens, config.num_heads * config.head_dim)
-        if dtype != self.operand_dtype:
-            out = _apply(layers.scale, out, factor=1.0, dtype=self.operand_dtype)
-        return self._linear(f"layers.{layer}.output", out, few_rows)
-
-    def _mlp(self, layer: int, x: nn.Tensor, few_rows: bool) -> nn.Tensor:
-        hidden = _apply(
-            layers.activate,
-            self._linear(f"layers.{layer}.up", x, few_rows),
-            name=self.config.activation,
-            gated=self.config.gated_mlp,
-            dtype=self.operand_dtype,
-        )
-        return self._linear(f"layers.{layer}.down", hidden, few_rows)
-
-    def _norm(self, name: str, x: nn.Tensor) -> nn.Tensor:
-        return _apply(
-            layers.norm,
-            x,
-            self._parameter(f"{name}.weight"),
-            self._parameter(f"{name}.bias"),
-            epsilon=self.config.norm_epsilon,
-            rms=self.config.rms_norm,
-            dtype=self.operand_dtype,
-        )
-
-    def _linear(
-        self, name: str, x: nn.Tensor, few_rows: bool, out_dtype: str = "float32", matrix: str = ""
-    ) -> nn.Tensor:
-        target, weight_name = self.target, f"{matrix or name}.weight"
-        outputs, inputs = self.specs[weight_name].shape
-        operands = [x, self._parameter(weight_name), self._parameter(f"{name}.bias")]
-        if target.device == "cpu":
-            kernel = matmul.cpu_panels(
-                outputs, inputs, target.panel, target.weight_dtype, out_dtype
-            )
-        elif few_rows:
-            kernel = matmul.cuda_few_rows(
-                outputs, inputs, target.dtype, target.weight_dtype, out_dtype
-            )
-        else:
-            return _apply(matmul.cuda_many_rows, *operands, out_dtype=out_dtype)
-        out = nn.Tensor.placeholder([x.shape[0], outputs], out_dtype)
-        return nn.tensor_ir_op(kernel, "matmul", operands, out)
-
-    def _parameter(self, name: str) -> nn.Parameter:
-        return getattr(self, name)

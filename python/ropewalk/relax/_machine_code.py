@@ -10,42 +10,33 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tvm
 
-from ropewalk._models.errors import UserError
-
 Assembler = Callable[[str], bytes]
 
-_KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
-
-def find_assembler(arch: str) -> Assembler:
+def find_nvcc() -> str:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     if nvcc := shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin"):
-        return partial(_run_nvcc, nvcc, arch)
-    raise UserError("compiling a model for CUDA needs nvcc; put it on PATH or set CUDA_HOME")
+        return nvcc
+    raise RuntimeError("compiling a model for CUDA needs nvcc; put it on PATH or set CUDA_HOME")
 
 
-@contextmanager
-def keeping_source() -> Iterator[None]:
-    """Have TVM do with a GPU what it does without one, so that there is one path to maintain."""
-    previous = os.environ.get(_KEEP_SOURCE)
-    os.environ[_KEEP_SOURCE] = "1"
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[_KEEP_SOURCE]
-        else:
-            os.environ[_KEEP_SOURCE] = previous
+def export_library(
+    executable: tvm.runtime.Executable, path: str | os.PathLike[str], arch: str, **options: Any
+) -> None:
+    """``executable.export_library`` with machine code for `arch`, such as "sm_90". Needs nvcc.
 
+    The library then loads without Python or a CUDA compiler, and on later GPUs through its PTX.
+    What TVM has already compiled, as it does where there is a GPU, stays as it is.
+    """
+    assemble = partial(_run_nvcc, arch)
 
-def export_library(module: tvm.runtime.Module, path: Path, assemble: Assembler) -> None:
     def pack_imports(root: tvm.runtime.Module, system_lib: bool, prefix: str, folder: str) -> str:
         blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(root).numpy().tobytes()
         symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
@@ -58,7 +49,7 @@ def export_library(module: tvm.runtime.Module, path: Path, assemble: Assembler) 
         )
         return str(source)
 
-    module.export_library(str(path), fpack_imports=pack_imports)
+    executable.mod.export_library(str(path), fpack_imports=pack_imports, **options)
 
 
 def _with_machine_code(blob: bytes, assemble: Assembler) -> bytes:
@@ -84,10 +75,12 @@ def _with_machine_code(blob: bytes, assemble: Assembler) -> bytes:
 def _assembled(data: bytes, assemble: Assembler) -> bytes:
     """A CUDA module is its format's name, a table of functions, and the code."""
     header = _sized(b"cuda")
+    if not data.startswith(header):
+        return data
     lengths = (struct.unpack_from("<Q", data, at)[0] for at in range(len(data) - 8))
     end = next((at for at, length in enumerate(lengths) if at + 8 + length == len(data)), None)
-    if not data.startswith(header) or end is None:
-        raise UserError(f"TVM {tvm.__version__} serialises CUDA modules in an unknown way")
+    if end is None:
+        raise RuntimeError(f"TVM {tvm.__version__} serialises CUDA modules in an unknown way")
     code = assemble(data[end + 8 :].decode())
     # To TVM every binary is a "cubin"; the driver tells the kinds apart.
     return _sized(b"cubin") + data[len(header) : end] + _sized(code)
@@ -97,14 +90,16 @@ def _sized(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-def _run_nvcc(nvcc: str, arch: str, source: str) -> bytes:
+def _run_nvcc(arch: str, source: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="ropewalk-") as folder:
         code, binary = Path(folder, "kernels.cu"), Path(folder, "kernels.fatbin")
         code.write_text(source)
         # -arch embeds PTX too, which the driver of a later GPU can translate.
-        flags = ["--fatbin", f"-arch={arch}", "-O3", "--use_fast_math", "-w"]
-        command = [nvcc, *flags, "-o", str(binary), str(code)]
+        flags = ["--fatbin", f"-arch={arch}", "-O3", "-w"]
+        if not os.environ.get("TVM_CUDA_NVCC_NO_FAST_MATH"):  # As TVM compiles.
+            flags.append("--use_fast_math")
+        command = [find_nvcc(), *flags, "-o", str(binary), str(code)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
-            raise UserError(f"nvcc failed: {(done.stderr or done.stdout).strip()[:500]}")
+            raise RuntimeError(f"nvcc failed: {(done.stderr or done.stdout).strip()[:500]}")
         return binary.read_bytes()

@@ -1,0 +1,210 @@
+"""A dataflow block as a graph that is easy to match, and the calls that replace parts of it."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+REALS = ("float16", "bfloat16", "float32")
+PACKED_CALLS = ("call_dps_packed", "call_pure_packed", "call_inplace_packed")
+
+Shape = tuple[Any, ...]  # Each size is an int or a symbolic expression.
+
+_RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
+_IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
+
+
+@dataclass(eq=False)
+class Node:
+    """A value. `op` lacks the "relax." prefix, and is "view" for whatever moves no element."""
+
+    expr: Any
+    index: int = -1  # of its binding; -1 for what the block is given
+    op: str = ""
+    value: Any = None
+    args: list["Node"] = field(default_factory=list)
+    users: list["Node"] = field(default_factory=list)
+    escapes: bool = False  # needed whatever becomes of its users
+
+    def __post_init__(self) -> None:
+        self.shape: Shape = ()
+        self.dtype = ""  # stays so unless this is a tensor of known shape and dtype
+        ty = self.expr.ty
+        if isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr):
+            self.shape = tuple(plain(size) for size in ty.shape.values)
+            self.dtype = str(ty.dtype or "")
+
+    def both_orders(self, op: str) -> list[tuple["Node", "Node"]]:
+        if self.op != op:
+            return []
+        a, b = self.args
+        return [(a, b), (b, a)]
+
+    def axes(self) -> list[int]:
+        """Of permute_dims."""
+        rank, axes = len(self.shape), self.value.attrs.axes
+        return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
+
+    def acts_on_last_axis(self, axes: Any) -> bool:
+        axes = [axes] if isinstance(axes, int) else axes or []
+        return [int(axis) for axis in axes] in ([-1], [len(self.args[0].shape) - 1])
+
+    def encloses(self, inner: "Node", inputs: Iterable["Node | None"] = ()) -> bool:
+        """Whether nothing needs `inner` once this node is computed from `inputs`."""
+        pending, seen, outside = [inner], {self}, set(inputs)
+        while pending:
+            node = pending.pop()
+            if node not in seen:
+                if node.escapes or node.index > self.index or node in outside:
+                    return False
+                seen.add(node)
+                pending += node.users
+        return True
+
+
+def read_block(block: relax.DataflowBlock) -> list[Node]:
+    """One node for each binding."""
+    nodes: list[Node] = []
+    visible: dict[Any, Node] = {}
+    for index, binding in enumerate(block.bindings):
+        node = Node(binding.var, index, value=binding.value)
+        node.op, operands = _operation(binding)
+        for operand in operands:
+            if operand not in visible:
+                visible[operand] = Node(operand)
+            node.args.append(visible[operand])
+        # Stateful calls, such as the cache's, are declared pure too.
+        node.escapes = not isinstance(binding.var, relax.DataflowVar) or node.op in (
+            *PACKED_CALLS,
+            *_IN_PLACE,
+            "match_cast",
+        )
+        if node.op in _IN_PLACE:  # A fused call must not read its inputs later than this.
+            for earlier in visible.values():
+                earlier.escapes = True
+            visible.clear()
+        if _is_view(node):
+            node.op = "view"
+        elif any(isinstance(arg.expr.ty, relax.TensorType) and not arg.dtype for arg in node.args):
+            node.op = node.op if node.escapes and node.op in PACKED_CALLS else ""
+        visible[binding.var] = node
+        nodes.append(node)
+    for node in reversed(nodes):
+        if node.escapes or node.users:
+            for arg in node.args:
+                arg.users.append(node)
+    return nodes
+
+
+def _operation(binding: relax.Binding) -> tuple[str, list[Any]]:
+    value = binding.value
+    if isinstance(binding, relax.MatchCast):
+        return "match_cast", [value]
+    if isinstance(value, tvm.ir.Var | tvm.ir.GenericConst):
+        return "alias", [value]
+    if isinstance(value, relax.TupleGetItem):
+        return "item", [value.tuple_value]
+    if isinstance(value, relax.Tuple):
+        return "tuple", list(_flattened(value.fields))
+    if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
+        return value.op.name.removeprefix("relax."), list(_flattened(value.args))
+    return "", list(relax.analysis.free_vars(value))
+
+
+def _flattened(operands: Iterable[Any]) -> Iterator[Any]:
+    for operand in operands:
+        if isinstance(operand, relax.Tuple):
+            yield from _flattened(operand.fields)
+        else:
+            yield operand
+
+
+def _is_view(node: Node) -> bool:
+    if not (node.dtype and node.args and node.args[0].dtype == node.dtype):
+        return False
+    if node.op == "permute_dims":
+        moved = [
+            axis for axis, size in zip(node.axes(), node.shape, strict=True) if not same(size, 1)
+        ]
+        return moved == sorted(moved)
+    if node.op == "broadcast_to":
+        return same(product(node.shape), product(node.args[0].shape))
+    return node.op in (*_RESHAPES, "alias", "astype")
+
+
+def plain(size: Any) -> Any:
+    return int(size) if isinstance(size, tirx.IntImm) else size
+
+
+def product(sizes: Shape) -> Any:
+    known = math.prod(size for size in sizes if isinstance(size, int))
+    symbols = [size for size in sizes if not isinstance(size, int)]
+    return functools.reduce(operator.mul, symbols) * known if symbols else known
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes, or two shapes, are equal for every value of their symbols."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    difference = plain(tvm.sym.Analyzer().simplify(a - b))
+    return isinstance(difference, int) and difference == 0
+
+
+def origin(node: Node, dtype: str, keep: int = 1) -> Node:
+    """Looks through views that keep the last `keep` axes, and casts among `dtype` and float32.
+
+    A kernel for `dtype` computes in float32, so such a cast at most adds a rounding.
+    """
+    while node.op in ("view", "astype"):
+        source = node.args[0]
+        if not {node.dtype, source.dtype} <= {dtype, "float32"}:
+            break
+        if keep and not same(source.shape[-keep:], node.shape[-keep:]):
+            break
+        node = source
+    return node
+
+
+def stored(node: Node, dtype: str, keep: int = 1) -> Node | None:
+    """The earliest tensor of `dtype` that holds the elements of `node`."""
+    first, found = origin(node, dtype, keep), None
+    while True:
+        found = node if node.dtype == dtype else found
+        if node is first:
+            return found
+        node = node.args[0]
+
+
+def reshaped(node: Node, shape: Sequence[Any]) -> Any:
+    while node.op == "view" and not same(node.shape, tuple(shape)):
+        node = node.args[0]
+    return node.expr if same(node.shape, tuple(shape)) else relax.op.reshape(node.expr, list(shape))
+
+
+def as_rows(node: Node) -> Any:
+    """The kernels take rows as a tensor of rank 2 or 3."""
+    if len(node.shape) in (2, 3):
+        return node.expr
+    return reshaped(node, (product(node.shape[:-1]), node.shape[-1]))
+
+
+@dataclass
+class Kernel:
+    """A call of ``ropewalk.<name>`` that computes a node."""
+
+    name: str
+    arguments: list[Any]  # Relax expressions, Python scalars and None
+    shape: Shape  # of its output, which holds the node's elements in order unless `axes` is set
+    fused: Sequence[str] = ()  # for the log
+    axes: Sequence[int] | None = None  # a permutation to apply to the output
+
+
+def rows_shape(shape: Shape) -> Shape:
+    return shape if len(shape) in (2, 3) else (product(shape[:-1]), shape[-1])

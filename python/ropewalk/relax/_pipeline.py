@@ -1,0 +1,83 @@
+"""A whole Relax pipeline around `rewrite`."""
+
+import tvm
+from tvm import relax
+
+from ._graph import PACKED_CALLS, read_block
+from ._memory import plan_memory
+from ._rewrite import rewrite
+from ._schedule import schedule
+from ._thread_pool import share_thread_pool
+
+
+def pipeline() -> tvm.transform.Pass:
+    """For ``tvm.compile(mod, target, relax_pipeline=pipeline())``, on a CPU or CUDA.
+
+    `rewrite` sends the layers to ropewalk, and TVM fuses and schedules the rest. The functions keep
+    their arguments and results. ropewalk must be loaded wherever the model runs.
+    """
+    return tvm.transform.module_pass(_compile, opt_level=0, name="ropewalk.pipeline")
+
+
+def _compile(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+    target, transform = tvm.target.Target.current(allow_none=True), relax.transform
+    if target is None:
+        raise ValueError("ropewalk.relax.pipeline: there is no target; pass one to tvm.compile")
+    passes = [
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        rewrite(),
+        _keep_packed_calls,
+        # The VM reshapes without a kernel.
+        transform.LegalizeOps({"relax.take": _legalize_take}, skip_ops=["relax.reshape"]),
+        transform.AnnotateTIROpPattern(),
+        transform.FoldConstant(),
+        transform.FuseOps(),
+        transform.FuseTIR(),
+        transform.RewriteDataflowReshape(),
+        transform.DeadCodeElimination(),
+        schedule(target),
+        *[share_thread_pool()] * (target.kind.name == "llvm"),
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
+        plan_memory(),
+        transform.LowerRuntimeBuiltin(),
+        transform.ComputePrimValue(),
+        transform.VMShapeLower(),
+        transform.AttachGlobalSymbol(),
+    ]
+    return tvm.transform.Sequential(passes)(module)
+
+
+def _legalize_take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """The "fast" mode of every embedding prints a warning, and reads out of bounds if asked to."""
+    if call.attrs.mode == "fast":
+        call = relax.op.take(*call.args, call.attrs.axis, mode="clip")
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+@relax.transform.function_pass(opt_level=0, name="ropewalk.keep_packed_calls")
+def _keep_packed_calls(
+    function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
+) -> relax.Function:
+    """Calls that change a cache are declared pure, so fusion would drop one that has no user."""
+    blocks, unused = [], []
+    for block in function.body.blocks:
+        if isinstance(block, relax.DataflowBlock):
+            calls = [n.expr for n in read_block(block) if n.op in PACKED_CALLS and not n.users]
+            outputs = [
+                relax.VarBinding(relax.Var(call.name, call.ty), call)
+                for call in calls
+                if isinstance(call, relax.DataflowVar)
+            ]
+            unused += [binding.var for binding in outputs]
+            block = relax.DataflowBlock([*block.bindings, *outputs])
+        blocks.append(block)
+    if not unused:
+        return function
+    use = relax.Call(relax.ExternFunc("vm.builtin.make_tuple"), unused, ty_args=[relax.AnyType()])
+    blocks.append(relax.BindingBlock([relax.VarBinding(relax.Var("kept", relax.AnyType()), use)]))
+    body = relax.BlockBuilder().normalize(relax.SeqExpr(blocks, function.body.body))
+    kept = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    return kept.with_attr("relax.force_pure", True) if function.is_pure else kept

@@ -1,0 +1,78 @@
+"""Schedules the kernels that stay with TVM."""
+
+from typing import Any
+from unittest import mock
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from ._graph import plain, product
+
+_LANES = 16  # Sums that a CPU thread keeps side by side.
+_WORTH_THREADS = 1 << 15  # Iterations that outlast waking the pool.
+
+
+def schedule(target: tvm.target.Target) -> tvm.transform.Pass:
+    if target.kind.name == "cuda":
+        return dlight.ApplyDefaultSchedule(_OnGpu())
+    return dlight.ApplyDefaultSchedule(*[_OnCpu()] * (target.kind.name == "llvm"))
+
+
+class _OnGpu(dlight.ScheduleRule):
+    """TVM's own rules. One that trips over a kernel hands it to the next."""
+
+    def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> Any:
+        gpu = dlight.gpu
+        # With the suffix of sm_90a, dlight would leave the tensor cores unused.
+        target = tvm.target.Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
+        # Importing the tensor cores' intrinsics would spend half a minute in inspect.getmodule:
+        # each of 250 TVMScript functions has it search all loaded modules, to no use.
+        with mock.patch("inspect.getmodule", lambda *args: None):
+            for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
+                try:
+                    if found := rule.apply(func, target, tunable):
+                        return found
+                except (AssertionError, RuntimeError, TypeError, ValueError):
+                    continue
+        return gpu.Fallback().apply(func, target, tunable)
+
+
+class _OnCpu(dlight.ScheduleRule):
+    """Inlines what it can and shares the outer loops among threads. No sum changes its order."""
+
+    def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> Any:
+        schedule = s_tir.Schedule(func)
+        blocks = dlight.normalize_prim_func(schedule)
+        if not blocks or any("O" in block.dom_kind() for block in blocks):
+            return None
+        # A stage that a sum reads would be computed again for every use.
+        if not any(block.is_reduction() for block in blocks):
+            blocks = dlight.try_inline(schedule, blocks)
+        try:
+            for block in blocks:
+                self._block(schedule, block)
+        except s_tir.ScheduleError:
+            return None
+        return schedule
+
+    def _block(self, schedule: s_tir.Schedule, block: Any) -> None:
+        loops = list(zip(schedule.get_loops(block.block_rv), block.iters, strict=False))
+        spatial = [loop for loop, axis in loops if axis.kind == "S"]
+        summed = [loop for loop, axis in loops if axis.kind == "R"]
+        if not spatial:
+            return
+        width = plain(schedule.get(spatial[-1]).extent)
+        inner = []
+        if summed and isinstance(width, int) and width % _LANES == 0:
+            spatial[-1], lanes = schedule.split(spatial[-1], [None, _LANES])
+            inner = [lanes]
+        elif not summed and len(spatial) > 1:
+            inner = [spatial.pop()]  # LLVM vectorises it.
+        schedule.reorder(*spatial, *summed, *inner)
+        work = product(tuple(plain(axis.dom) for axis in block.iters))
+        if not isinstance(work, int) or work >= _WORTH_THREADS:
+            schedule.parallel(schedule.fuse(*spatial))
+        if summed and inner:
+            schedule.vectorize(inner[0])
+            schedule.decompose_reduction(block.block_rv, summed[0])

@@ -1,0 +1,132 @@
+"""What `ropewalk.relax.pipeline` promises of a whole module."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+import pytest
+
+relax = pytest.importorskip("tvm.relax", exc_type=Exception, reason="needs TVM's compiler library")
+
+import tvm  # noqa: E402
+from tvm.script import ir as I  # noqa: E402
+from tvm.script import relax as R  # noqa: E402
+
+import relax_programs as programs  # noqa: E402
+import ropewalk.relax  # noqa: E402
+from ropewalk._models.compiler.decoder import Decoder  # noqa: E402
+from ropewalk._models.config import parse_config  # noqa: E402
+from ropewalk._models.target import Target  # noqa: E402
+
+GPU = tvm.target.Target({"kind": "cuda", "arch": "sm_90"})
+
+
+def llama(layers, dtype="float16"):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    config = {"model_type": "llama", "num_hidden_layers": layers, "vocab_size": 99, **sizes}
+    return Decoder(parse_config(config), Target("cuda", "sm_90", dtype, dtype)).export()
+
+
+def calls(module):
+    text = tvm.compile(module, GPU, relax_pipeline=ropewalk.relax.pipeline()).as_text()
+    lines = text[text.index("@forward:") :].partition("\n\n")[0].splitlines()
+    return [line.split()[1] for line in lines if line.split()[0] == "call"]
+
+
+def test_a_llama_layer_is_five_calls_and_allocates_nothing():
+    added = Counter(calls(llama(8))) - Counter(calls(llama(6)))
+    kernels = {name: count // 2 for name, count in added.items() if "compute_symbolic" not in name}
+    attention = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
+    assert (kernels.pop("ropewalk.linear"), kernels.pop(attention)) == (4, 1)
+    assert kernels.keys() <= {"vm.builtin.tuple_getitem", "vm.builtin.null_value"}
+
+
+def test_it_logs_what_it_took_and_left(caplog):
+    def body(x, w, v):
+        return [relax.op.nn.relu(relax.op.linear(x, w)), relax.op.matmul(x, v)]
+
+    with caplog.at_level(logging.INFO, "ropewalk.relax"):
+        programs.operations(programs.build(body, [("n", 8), (8, 8), (8, 3)], "float32"))
+    assert caplog.messages == [
+        "main: 1 x left to TVM: matmul of float32[n, 8] and float32[8, 3]",
+        "main: 1 x ropewalk.linear (relu)",
+    ]
+
+
+def test_the_pass_serves_another_pipeline():
+    module = programs.build(relax.op.linear, [("n", 8), (3, 8), (3,)], "float32")
+    rewritten = ropewalk.relax.rewrite()(module)
+    assert "ropewalk.linear" in rewritten.script()
+    assert "ropewalk" not in module.script()
+    inputs = programs.seeded_inputs(module)
+    machine = relax.VirtualMachine(tvm.compile(rewritten, "llvm"), tvm.cpu())
+    (result,) = machine["main"](*map(tvm.runtime.tensor, inputs))
+    np.testing.assert_allclose(result.numpy(), programs.evaluate(module, inputs)[0], atol=1e-6)
+
+
+def test_other_targets_are_refused():
+    with pytest.raises(ValueError, match="the target is vulkan, expected a CPU or CUDA"):
+        tvm.compile(llama(1), "vulkan", relax_pipeline=ropewalk.relax.pipeline())
+
+
+def test_buffers_are_shared_among_token_counts_and_results_are_not():
+    def body(x, w):
+        return relax.op.linear(relax.op.nn.relu(relax.op.linear(x, w)), w)
+
+    machine = programs.machine_for(programs.build(body, [("n", 1024), (1024, 1024)], "float32"))
+    sizes = set()
+
+    def watch(function, name, before, result, *arguments):
+        if name == "vm.builtin.alloc_storage":
+            sizes.add(arguments[1][0])
+
+    machine.set_instrument(watch)
+    identity = tvm.runtime.tensor(np.eye(1024, dtype=np.float32))
+    inputs = [np.full((count, 1024), count, np.float32) for count in range(1, 65)]
+    results = [machine["main"](tvm.runtime.tensor(x), identity)[0] for x in inputs]
+    assert sizes == {4096 << bits for bits in range(7)}
+    for x, result in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(result.numpy(), x)
+
+
+def test_a_packed_call_without_users_still_runs():
+    seen = []
+    tvm.register_global_func("test.store", lambda x: seen.append(x.numpy()), override=True)
+
+    def body(x, w):
+        store = relax.call_pure_packed("test.store", relax.op.linear(x, w), ty_args=relax.AnyType())
+        relax.BlockBuilder.current().emit(store)
+        return x + x
+
+    module = programs.build(body, [("n", 8), (3, 8)], "float32")
+    x, w = programs.seeded_inputs(module)
+    programs.run(module, [x, w])
+    np.testing.assert_allclose(seen, [x.astype(np.float64) @ w.T], atol=1e-6)
+
+
+def test_branches_and_private_functions(device):
+    @I.ir_module
+    class Module:
+        @R.function(private=True)
+        def layer(x: R.Tensor(("n", 8), "float32"), w: R.Tensor((8, 8), "float32")):
+            return R.linear(x, w)
+
+        @R.function
+        def main(
+            twice: R.Tensor((), "bool"),
+            x: R.Tensor(("n", 8), "float32"),
+            w: R.Tensor((8, 8), "float32"),
+        ):
+            once = Module.layer(x, w)
+            if twice:  # noqa: SIM108
+                y = R.linear(R.linear(once, w), w)
+            else:
+                y = R.add(once, x)
+            return y
+
+    assert programs.operations(Module).count("@linear") == 3
+    x, w = np.random.default_rng(0).normal(0, 0.5, (2, 8, 8)).astype(np.float32)
+    main, once = programs.machine_for(Module, device)["main"], x.astype(np.float64) @ w.T
+    for twice, expected in ((True, once @ w.T @ w.T), (False, once + x)):
+        inputs = (tvm.runtime.tensor(a, tvm.device(device)) for a in (np.array(twice), x, w))
+        np.testing.assert_allclose(main(*inputs).numpy(), expected, atol=1e-5)
