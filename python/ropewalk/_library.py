@@ -1,5 +1,6 @@
 """Finds and loads the shared library, and the parts of TVM's runtime that it may leave out."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -32,6 +33,10 @@ def path() -> Path:
 
 def load() -> None:
     """Registers the global functions, unless some copy of the library already has."""
+    # TVM has tried already, and it does not look for libcudart in NVIDIA's wheel.
+    if "tvm" in sys.modules and _wheel_cudart():
+        with contextlib.suppress(RuntimeError):  # as on a machine with no driver
+            load_tvm_cuda_runtime()
     if tvm_ffi.get_global_func("ropewalk.info", allow_missing=True) is not None:
         return
     file = path()
@@ -61,6 +66,15 @@ def load_tvm_cuda_runtime() -> None:
     if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True) is not None:
         return
     try:
+        if cudart := _wheel_cudart():
+            ctypes.CDLL(str(cudart))
         ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
     except OSError as error:
-        raise RuntimeError(f"cannot load TVM's CUDA runtime: {error}") from error
+        raise RuntimeError(
+            f"cannot load TVM's CUDA runtime: {error}; ropewalk[cuda] has libcudart"
+        ) from error
+
+
+def _wheel_cudart() -> Path | None:
+    files = (Path(folder, "nvidia/cu13/lib/libcudart.so.13") for folder in sys.path)
+    return next(filter(Path.is_file, files), None)
