@@ -1,197 +1,221 @@
-"""A whole decoder on TVM's stock KV cache and on ropewalk's. All other kernels are the same.
+"""Whole steps of a decoder, from token ids to tokens on the host: the floor, PyTorch, TVM, ours.
 
 python -m benchmarks.whole_model compile FOLDER [--device cuda --arch sm_90]   # needs no GPU
-python -m benchmarks.whole_model run FOLDER [--out FOLDER]                     # needs no compiler
+python -m benchmarks.whole_model run FOLDER [--out FILE]                       # needs no compiler
+python -m benchmarks.whole_model report FILE... [--chart FILE]
 """
 
 import argparse
 import json
-import math
+import statistics
+import sys
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import torch
 import tvm
-from tvm_ffi import Shape
+import tvm_ffi
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.models import compiled, pytorch, report, shapes
 
 from ropewalk import _library
 from ropewalk._models.artifact import Manifest
-from ropewalk._models.config import parse_config
-from ropewalk._models.devices import limited_threads
+from ropewalk._models.config import DecoderConfig, parse_config
+from ropewalk._models.errors import read_json_object
 from ropewalk._models.model import Model
-from ropewalk._models.parameters import numpy_dtype, parameter_specs
-from ropewalk._models.target import Target, best_cpu_arch, checked_arch, default_dtype
+from ropewalk._models.target import DTYPES, Target, best_cpu_arch, checked_arch
+
+CONTENDERS = ("pytorch", "tvm", "ropewalk")
+TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # Of the logits' norm.
+H100 = {"read_rate": 3.15e12, "flops": 7e14}  # As measured: reads, and large 16-bit products.
 
 
-def llama(hidden, inner, layers, heads, kv_heads, vocab):
-    return {
-        "model_type": "llama",
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocab,
-        "max_position_embeddings": 16384,
-    }
-
-
-# name: (config.json, prefill lengths, decode batches and lengths)
-SHAPES = {
-    "cuda": {
-        "GPT-2": ({"model_type": "gpt2"}, [128, 1000], [(1, 1000), (32, 1000)]),
-        "Llama-8B, 4 layers": (
-            llama(4096, 14336, 4, 32, 8, 32000),
-            [512, 2048],
-            [(1, 1024), (1, 8192), (32, 1024)],
-        ),
-    },
-    "cpu": {
-        "GPT-2": ({"model_type": "gpt2"}, [128, 1000], [(1, 128), (1, 1000)]),
-        "SmolLM2-135M": (llama(576, 1536, 30, 9, 3, 49152), [512], [(1, 512)]),
-    },
-    "tiny": {"tiny": (llama(64, 96, 2, 4, 2, 100), [20], [(2, 40)])},
-}
-CHUNK = 2048
-CACHES = ("stock", "ropewalk")
-TOLERANCE = {"float32": 1e-3, "float16": 3e-2}  # Of the logits' root mean square.
-
-
-def compile_libraries(arguments):
-    from tvm.relax.frontend.nn.llm import kv_cache
-
-    from ropewalk._models.compiler.build import build_library
-
-    class StockCache(kv_cache.TIRPagedKVCache):
-        """TVM's class, which the exporter can also use for a function's argument."""
-
-        def __init__(self, **keywords):
-            base = kv_cache.PagedKVCache if "_expr" in keywords else kv_cache.TIRPagedKVCache
-            base.__init__(self, **keywords)
-
-    device, dtype = arguments.device, default_dtype(arguments.device)
-    arch = arguments.arch or ("sm_90" if device == "cuda" else best_cpu_arch())
-    target = Target(device, checked_arch(device, arch), dtype, dtype)
-    shapes = "tiny" if arguments.tiny else device
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    for index, (name, (values, _, _)) in enumerate(SHAPES[shapes].items()):
-        for cache, cache_class in zip(CACHES, (StockCache, None), strict=True):
-            print(f"Compiling {name} on the {cache} cache", flush=True)
-            path = arguments.folder / f"{index}-{cache}.so"
-            build_library(parse_config(values), target, path, cache_class=cache_class)
-    (arguments.folder / "plan.json").write_text(json.dumps({"shapes": shapes, **asdict(target)}))
-
-
-def seeded_parameters(config, target):
-    """Normal values that keep activations near 1. Matrices are cuts of one repeated pool."""
-    rng = np.random.default_rng(0)
-    pool = rng.standard_normal(1_000_003, np.float32)
-    repeated = {}  # For each number of inputs, which sets the scale.
-    for spec in parameter_specs(config):
-        if not spec.is_matrix:
-            yield spec.name, np.full(spec.shape, spec.name.endswith("weight"), np.float32)
-            continue
-        inputs, shape = spec.shape[1], spec.stored_shape(target)
-        size = math.prod(shape)
-        if len(repeated.get(inputs, ())) < size + len(pool):
-            scaled = (pool * inputs**-0.5).astype(numpy_dtype(target.weight_dtype))
-            repeated[inputs] = np.resize(scaled, size + len(pool))
-        yield spec.name, repeated[inputs][rng.integers(len(pool)) :][:size].reshape(shape)
-
-
-def builtin(name, *arguments):
-    tvm.get_global_func(f"vm.builtin.kv_state_{name}")(*arguments)
-
-
-def step(model, cache, ids, tokens):
-    """From token ids on the host to logits on the host, which waits for the device."""
-    length = tokens.shape[1]
-    builtin("begin_forward", cache, Shape(ids), Shape([length] * len(ids)))
-    logits = model.forward(tokens.ravel(), np.arange(1, len(ids) + 1) * length - 1, cache)
-    builtin("end_forward", cache)
-    return logits
-
-
-def repeated_steps(model, batch, past, new):
-    """Yield the time and the logits of a step of `new` tokens after `past`, again and again."""
-    tokens = np.random.default_rng(1).integers(model.manifest.vocab_size, size=(batch, past + new))
-    cache, ids = model.create_raw_cache([past + new] * batch, CHUNK), list(range(batch))
-    for index in ids:
-        builtin("add_sequence", cache, index)
-        for start in range(0, past, CHUNK):
-            step(model, cache, [index], tokens[index : index + 1, start : min(start + CHUNK, past)])
-    while True:
-        start = time.perf_counter()
-        logits = step(model, cache, ids, tokens[:, past:])
-        yield time.perf_counter() - start, logits
-        for index in ids:
-            builtin("popn", cache, index, new)
-
-
-def measure(models, row, seconds):
-    """Each model's median time and logits. They take turns, so that they share any disturbance."""
-    rounds = zip(*(repeated_steps(model, *row) for model in models), strict=True)
-    logits = [result for _, result in next(rounds)]
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        times.append([elapsed for elapsed, _ in next(rounds)])
-    return np.median(times, axis=0).tolist(), logits
-
-
-def run(arguments):
-    plan = json.loads((arguments.folder / "plan.json").read_text())
-    shapes = SHAPES[plan.pop("shapes")]
-    target = Target(**plan)
-    info = _library.info()
-    machine = info["cuda"]["devices"][:1] if target.device == "cuda" else info["cpu"]
-    results = {"machine": machine, "tvm": tvm.__version__, **plan, "rows": []}
-    print(f"{machine}, {target.dtype}\n")
-    print(
-        "| Model | Step | Stock, ms | ropewalk, ms | Speed-up | Difference |\n" + "|---" * 6 + "|"
+def compile_models(arguments: argparse.Namespace) -> None:
+    device = arguments.device
+    arch = checked_arch(
+        device, arguments.arch or ("sm_90" if device == "cuda" else best_cpu_arch())
     )
-    for index, (name, (values, prefills, decodes)) in enumerate(shapes.items()):
-        config = parse_config(values)
-        sizes = (config.vocab_size, config.context_length)
-        manifest = Manifest(target.device, target.arch, target.dtype, *sizes, ())
-        parameters = list(seeded_parameters(config, target))
-        models = [Model(manifest, arguments.folder / f"{index}-{c}.so", parameters) for c in CACHES]
-        work = {f"prefill 1 x {length}": (1, 0, length) for length in prefills}
-        work |= {f"decode {batch} x {length}": (batch, length - 1, 1) for batch, length in decodes}
-        for label, row in work.items():
-            (stock, ours), (expected, logits) = measure(models, row, arguments.seconds)
-            difference = float(np.linalg.norm(logits - expected) / np.linalg.norm(expected))
-            agree = difference <= TOLERANCE[target.dtype]
-            results["rows"].append(
-                {"model": name, "step": label, "stock_s": stock, "ropewalk_s": ours}
-                | {"difference": difference, "agree": agree}
+    dtypes = arguments.dtypes or (["float16", "bfloat16"] if device == "cuda" else ["float32"])
+    for model in arguments.models or shapes.DEFAULT_MODELS[device]:
+        path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+        values = shapes.CONFIGS.get(model) or read_json_object(path)
+        name = path.resolve().parent.name if path.name == "config.json" else path.name
+        for dtype in dtypes:
+            target, folder = (
+                Target(device, arch, dtype, dtype),
+                arguments.folder / f"{name}-{dtype}",
             )
-            speed_up = f"{stock / ours:.2f}x" if agree else "the logits disagree"
-            times = f"{stock * 1e3:.2f} | {ours * 1e3:.2f}"
-            print(f"| {name} | {label} | {times} | {speed_up} | {difference:.0e} |", flush=True)
+            config = parse_config(values, str(path))
+            folder.mkdir(parents=True, exist_ok=True)
+            plan = {"model": name, "config": values, "target": asdict(target)}
+            (folder / "plan.json").write_text(json.dumps(plan))
+            for contender in arguments.contenders:
+                start = time.perf_counter()
+                compiled.build(contender, config, target, folder / f"{contender}.so")
+                print(f"{name}, {dtype}, {contender}: {time.perf_counter() - start:.1f} s")
+
+
+def median_ms(
+    run: Callable[[], Any], seconds: float, undo: Callable[[], None] = lambda: None
+) -> float:
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < seconds:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+        undo()
+    return statistics.median(times[1:]) * 1e3
+
+
+def print_profile(run: Callable[[], Any]) -> None:
+    """With PDL a kernel starts early and waits, so each is charged from the end of the last."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run()
+    events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    events.sort(key=lambda event: event.time_range.end)
+    charged, counts = Counter[str](), Counter[str]()
+    lines = []
+    for previous, event in zip([None, *events], events, strict=False):
+        span = event.time_range
+        own = span.end - (previous.time_range.end if previous else span.start)
+        charged[event.name] += own
+        counts[event.name] += 1
+        lines.append(f"{own:9.1f} us, resident {span.end - span.start:9.1f}  {event.name[:90]}")
+    middle = len(lines) // 2
+    print("\n...\n".join(map("\n".join, (lines[:6], lines[middle : middle + 10], lines[-6:]))))
+    for name, total in charged.most_common():
+        print(f"{total:9.1f} us in {counts[name]:4} calls of {name[:90]}")
+
+
+def measure(
+    config: DecoderConfig,
+    weights: dict[str, torch.Tensor],
+    models: dict[str, Model],
+    step: shapes.Step,
+    arguments: argparse.Namespace,
+) -> dict[str, Any]:
+    like = weights["embedding.weight"]
+    tokens = torch.randint(config.vocab_size - 1, (step.batch, step.new)).tolist()
+    heads = config.num_heads + 2 * config.num_kv_heads
+    history = like.new_empty(step.past, heads, config.head_dim).normal_()
+    is_timed = "pytorch" in arguments.contenders
+    theirs = pytorch.Decoder(config, weights, step, tokens, history, is_timed and like.is_cuda)
+    expected = theirs.logits().float().cpu()
+    ms = {"pytorch": median_ms(theirs.runner(), arguments.seconds)} if is_timed else {}
+    row: dict[str, Any] = {"step": str(step), "ms": ms}
+    del theirs
+    torch.cuda.empty_cache()
+    for name, model in models.items():
+        ours = compiled.Decoder(model, config.num_layers, step, tokens, history, name == "tvm")
+        if name == "ropewalk":
+            row["error"] = float((ours.logits() - expected).norm() / expected.norm())
+            row["agree"] = row["error"] <= TOLERANCE[model.manifest.dtype]
+        ms[name] = median_ms(ours.run, arguments.seconds, ours.undo)
+        if name == "ropewalk" and like.is_cuda:
+            ms["host"] = statistics.median(ours.host_seconds) * 1e3
+            if arguments.profile:
+                print_profile(ours.run)
+        del ours
+    if arguments.graph and like.is_cuda:
+        # The default stream cannot be captured, and a cache keeps the stream that it was made on.
+        with tvm_ffi.use_torch_stream(torch.cuda.stream(torch.cuda.Stream())):
+            ours = compiled.Decoder(models["ropewalk"], config.num_layers, step, tokens, history)
+            with ours.captured() as replay:
+                ms["graph"] = median_ms(replay, arguments.seconds)
+    return row
+
+
+@torch.no_grad()
+def run(arguments: argparse.Namespace) -> int:
+    plans = {p.parent: json.loads(p.read_text()) for p in arguments.folder.glob("*/plan.json")}
+    info, rows = _library.info(), []
+    torch.set_num_threads(info["cpu"]["threads"])
+    for folder, plan in sorted(plans.items()):
+        config, target = parse_config(plan["config"]), Target(**plan["target"])
+        if plan["model"] not in (arguments.models or [plan["model"]]):
+            continue
+        if target.dtype not in (arguments.dtypes or DTYPES):
+            continue
+        dtype, on_gpu = getattr(torch, target.dtype), target.device == "cuda"
+        machine = torch.cuda.get_device_name() if on_gpu else f"{info['cpu']['threads']} threads"
+        rates = {key: getattr(arguments, key) or on_gpu * H100[key] for key in H100}
+        weights = shapes.seeded_weights(config, dtype, target.device)
+        sizes = config.vocab_size, config.context_length
+        manifest = Manifest(target.device, target.arch, target.dtype, *sizes, ())
+        models = {
+            name: Model(
+                manifest, library, ((k, tvm.runtime.from_dlpack(w)) for k, w in weights.items())
+            )
+            for name in arguments.contenders
+            if (library := folder / f"{name}.so").exists()
+        }
+        for step in arguments.rows or map(shapes.Step.parse, shapes.DEFAULT_ROWS[target.device]):
+            if step.past + step.new > config.context_length:
+                print(f"{plan['model']}: {step} is beyond its context")
+                continue
+            row = {"machine": machine, "model": plan["model"], "dtype": target.dtype}
+            row |= measure(config, weights, models, step, arguments)
+            if all(rates.values()):
+                row["ms"]["floor"] = 1e3 * shapes.floor_seconds(
+                    config, step, dtype.itemsize, **rates
+                )
+            rows.append(row)
+            times = ", ".join(f"{name} {value:.3f}" for name, value in row["ms"].items())
+            error = f"; logits off by {row['error']:.1e}" if "error" in row else ""
+            print(f"{row['model']}, {row['dtype']}, {step}: {times} ms{error}", flush=True)
             if arguments.out:
-                arguments.out.mkdir(parents=True, exist_ok=True)
-                (arguments.out / "whole_model.json").write_text(json.dumps(results, indent=1))
-    return 0 if all(row["agree"] for row in results["rows"]) else 1
+                arguments.out.write_text(json.dumps(rows, indent=1))
+        del weights, models
+    if not rows:
+        raise SystemExit(f"{arguments.folder} holds no such model; compile it first")
+    print(f"\n{report.table(rows)}")
+    return int(not all(row.get("agree", True) for row in rows))
 
 
-def main():
+def write_report(arguments: argparse.Namespace) -> None:
+    rows = [row for path in arguments.results for row in json.loads(path.read_text())]
+    print(report.table(rows))
+    if arguments.chart:
+        report.draw(rows, rows[0]["machine"], arguments.chart)
+
+
+def main(argv: list[str] | None = None) -> Any:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    commands = parser.add_subparsers(dest="command", required=True)
-    compile_ = commands.add_parser("compile", help="write the libraries, which hold no weights")
-    compile_.add_argument("folder", type=Path)
-    compile_.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    compile_.add_argument("--arch")
-    compile_.add_argument("--tiny", action="store_true", help="one small shape, to try the script")
-    run_ = commands.add_parser("run", help="fill in seeded weights, compare and time")
-    run_.add_argument("folder", type=Path)
-    run_.add_argument("--out", type=Path, help="a folder for whole_model.json")
-    run_.add_argument("--seconds", type=float, default=0.4, help="least time for each row")
-    arguments = parser.parse_args()
-    if arguments.command == "compile":
-        return compile_libraries(arguments)
-    with limited_threads():
-        return run(arguments)
+    commands = parser.add_subparsers(required=True)
+
+    def command(name: str, function: Callable[..., Any], summary: str) -> Callable[..., Any]:
+        subparser = commands.add_parser(name, help=summary)
+        subparser.set_defaults(function=function)
+        return subparser.add_argument
+
+    to_compile = command("compile", compile_models, "write the libraries, which hold no weights")
+    to_run = command("run", run, "fill in seeded weights, compare and time")
+    for add, contenders in ((to_compile, CONTENDERS[1:]), (to_run, CONTENDERS)):
+        add("folder", type=Path)
+        add("--models", nargs="+", help=f"{', '.join(shapes.CONFIGS)}, or any config.json")
+        add("--dtypes", nargs="+", choices=DTYPES)
+        add("--contenders", nargs="+", choices=contenders, default=contenders)
+    to_compile("--device", choices=("cpu", "cuda"), default="cpu")
+    to_compile("--arch")
+    to_run("--rows", nargs="+", type=shapes.Step.parse, help=shapes.Step.parse.__doc__)
+    to_run("--seconds", type=float, default=0.1, help="least time for each figure")
+    to_run("--graph", action="store_true", help="also time our step replayed from a CUDA graph")
+    to_run("--profile", action="store_true", help="print the GPU's kernels in one of our steps")
+    to_run("--read-rate", type=float, help="bytes a second, for the floor; default: an H100's")
+    to_run("--flops", type=float, help="likewise, for the products")
+    to_run("--out", type=Path, help="a file for the results, as JSON")
+    to_report = command("report", write_report, "print the manual's table, and draw the chart")
+    to_report("results", nargs="+", type=Path)
+    to_report("--chart", type=Path)
+    arguments = parser.parse_args(argv)
+    return arguments.function(arguments)
 
 
 if __name__ == "__main__":

@@ -85,10 +85,19 @@ def test_cpp_program(gpt2, tmp_path):
     assert list(map(int, output.split())) == checkpoints.reference_greedy(model, prompt, 16)
 
 
-def test_whole_model_benchmark_finds_both_caches_agreeing(tmp_path):
-    script = ROOT / "benchmarks" / "whole_model.py"
-    checkpoints.run_python(script, "compile", tmp_path, "--tiny")
-    run = ("run", tmp_path, "--out", tmp_path, "--seconds", 0)
-    checkpoints.run_python(script, *run, TVM_USE_RUNTIME_LIB="1")
-    rows = json.loads((tmp_path / "whole_model.json").read_text())["rows"]
+@pytest.mark.parametrize("name", ["qwen2-yarn", "command-r-plus", "gpt2-inverse-layer"])
+def test_whole_model_benchmark_agrees_with_its_pytorch_baseline(name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.whole_model import main
+
+    folder, results = str(tmp_path), tmp_path / "results.json"
+    model = str(checkpoints.save_seeded(name, tmp_path / name))
+    contenders = ["ropewalk", "tvm"] if name.startswith("gpt2") else ["ropewalk"]
+    main(["compile", folder, "--models", model, "--contenders", *contenders])
+    floor = ("--read-rate", "1e10", "--flops", "1e11")
+    main(["run", folder, "--out", str(results), "--seconds", "0", "--rows", "3x40", "30", *floor])
+    rows = json.loads(results.read_text())
     assert [row["agree"] for row in rows] == [True, True]
+    assert rows[0]["ms"].keys() == {"floor", "pytorch", *contenders}
+    main(["report", str(results), "--chart", str(tmp_path / "chart.svg")])
+    assert "decode 3 x 40" in (tmp_path / "chart.svg").read_text()

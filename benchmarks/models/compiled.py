@@ -1,0 +1,129 @@
+"""The bundled decoder, compiled by ropewalk's pipeline or by TVM alone."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from tvm_ffi import Shape
+
+import ropewalk
+from ropewalk._models.config import DecoderConfig
+from ropewalk._models.model import Model
+from ropewalk._models.target import Target
+
+from .shapes import Step
+
+
+def build(contender: str, config: DecoderConfig, target: Target, path: Path) -> None:
+    from tvm.relax.frontend.nn.llm.kv_cache import TIRPagedKVCache
+
+    from ropewalk._models.compiler import build
+    from ropewalk._models.compiler.decoder import Decoder
+
+    if contender == "ropewalk":
+        build.build_library(config, target, path)
+        return
+    with build.tvm_target(target) as machine:
+        module = Decoder(config, target, TIRPagedKVCache).export()
+    if target.device == "cuda":
+        module = build.with_forward_short(module)
+    ropewalk.relax.export_library(tvm.compile(module, machine), path, target.arch)
+
+
+def _builtin(name: str, *arguments: Any) -> None:
+    tvm_ffi.get_global_func(f"vm.builtin.kv_state_{name}")(*arguments)
+
+
+class _StockCache:
+    """TVM's cache, with the methods of KVCache that a step needs."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+
+    def add(self, sequence: int) -> None:
+        _builtin("add_sequence", self.raw, sequence)
+
+    def pop(self, sequence: int, count: int) -> None:
+        _builtin("popn", self.raw, sequence, count)
+
+    @contextlib.contextmanager
+    def step(self, sequences: list[int], lengths: list[int]) -> Iterator[None]:
+        _builtin("begin_forward", self.raw, Shape(sequences), Shape(lengths))
+        yield
+        _builtin("end_forward", self.raw)
+
+
+class Decoder:
+    """One step. Every sequence and layer has seen `history`, a fused QKV of the past tokens.
+
+    TVM's own cache would take minutes to store it, so there it is only counted.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        layers: int,
+        step: Step,
+        tokens: list[list[int]],
+        history: torch.Tensor,
+        stock: bool = False,
+    ) -> None:
+        self.model, self.step = model, step
+        # Two sets take turns, since the model does not upload the same tokens twice.
+        self.turns = [
+            dict(enumerate(tokens)),
+            {i: [t[0] ^ 1, *t[1:]] for i, t in enumerate(tokens)},
+        ]
+        self.positions = [step.past + step.new] * step.batch
+        raw = model.create_raw_cache(self.positions, max(step.past, step.new))
+        self.cache: Any = _StockCache(raw) if stock else ropewalk.KVCache(raw)
+        self.host_seconds: list[float] = []
+        for sequence in range(step.batch):
+            self.cache.add(sequence)
+            if step.past:
+                with self.cache.step([sequence], [step.past]):
+                    for layer in range(0 if stock else layers):
+                        self.cache.attention(layer, history)
+
+    def logits(self) -> torch.Tensor:
+        result = torch.from_numpy(self.model.step(self.cache, self.turns[0]).numpy())
+        self.undo()
+        return result
+
+    def run(self) -> list[int]:
+        self.turns.reverse()
+        start = time.perf_counter()
+        logits = self.model.step(self.cache, self.turns[0])
+        self.host_seconds.append(time.perf_counter() - start)
+        return self.model.choose(logits, self.positions)
+
+    def undo(self) -> None:
+        for sequence in range(self.step.batch):
+            self.cache.pop(sequence, self.step.new)
+
+    @contextlib.contextmanager
+    def captured(self) -> Iterator[Callable[[], Any]]:
+        """The step as a CUDA graph, on the stream that PyTorch and TVM share."""
+        batch, new = self.step.batch, self.step.new
+        tokens = torch.tensor(list(self.turns[0].values()), dtype=torch.int32).flatten().cuda()
+        rows = torch.arange(1, batch + 1, dtype=torch.int32).cuda() * new - 1
+        chosen = torch.empty_like(rows)
+        inputs = [tvm.runtime.from_dlpack(tensor) for tensor in (tokens, rows)]
+
+        def launch() -> None:
+            logits = self.model.machine["forward"](*inputs, self.cache.raw, self.model.weights)
+            tvm_ffi.get_global_func("ropewalk.argmax")(logits, chosen)
+
+        with self.cache.step(list(range(batch)), [new] * batch):
+            launch()
+        self.undo()
+        graph = torch.cuda.CUDAGraph()
+        with self.cache.step(list(range(batch)), [new] * batch):
+            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                launch()
+            yield lambda: (graph.replay(), chosen.tolist())

@@ -1,0 +1,155 @@
+"""The decoder in PyTorch, built as serving engines build theirs.
+
+It has cuBLAS and the best SDPA back end over unpaged keys. On a GPU, torch.compile fuses the
+arithmetic between them and a step is one CUDA graph.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ropewalk
+from ropewalk._models.config import DecoderConfig
+
+from .shapes import Step
+
+_ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def _add_and_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    x = x if update is None else x + update
+    if bias is None:
+        return x, F.rms_norm(x, weight.shape, weight, eps)
+    return x, F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    width = cos.shape[-1]
+    part = x[..., :width]
+    if interleaved:
+        partner = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    else:
+        partner = part.roll(width // 2, -1)
+    rotated = part * cos + partner * sin
+    return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
+
+
+def _activate(x: Tensor, name: str, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[name](x)
+    gate, up = x.chunk(2, -1)
+    return _ACTIVATIONS[name](gate) * up
+
+
+class Decoder:
+    """One step. Every sequence and layer has seen `history`, a fused QKV of the past tokens."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: dict[str, Tensor],
+        step: Step,
+        tokens: list[list[int]],
+        history: Tensor,
+        compiled: bool,
+    ) -> None:
+        self.config, self.weights, self.step = config, weights, step
+        self.tokens = torch.tensor(tokens, device=history.device)
+        torch._dynamo.config.recompile_limit = 1024
+        self.add_and_norm, self.fused_rotate, self.activate = (
+            torch.compile(function, dynamic=False) if compiled else function
+            for function in (_add_and_norm, _rotate, _activate)
+        )
+        length, heads, kv_heads = step.past + step.new, config.num_heads, config.num_kv_heads
+        keys, values = history[:, heads:].chunk(2, 1)
+        if rope := config.rope:
+            self.interleaved = rope.scaling.get("rope_type") == "gptj"
+            scaling = None if self.interleaved else rope.scaling or None
+            table = ropewalk.cos_sin_cache(rope.rotary_dim, length, rope.theta, scaling)
+            cos, sin = torch.from_numpy(table).to(history)[:, None].chunk(2, -1)
+            join = partial(torch.stack, dim=-1 if self.interleaved else -2)
+            cos, sin = join([cos, cos]).flatten(2), join([-sin, sin]).flatten(2)
+            keys = _rotate(keys, cos[: step.past], sin[: step.past], self.interleaved)
+            self.cos, self.sin = cos[step.past :].clone(), sin[step.past :].clone()
+        shape = (config.num_layers, 2, step.batch, kv_heads, length, config.head_dim)
+        self.caches = history.new_empty(shape)
+        self.caches[..., : step.past, :] = torch.stack([keys, values]).transpose(1, 2)[:, None]
+        self.window = None
+        if config.sliding_layers and 1 < step.new > config.window:
+            band = torch.ones(length, length, dtype=torch.bool, device=history.device)
+            self.window = band.tril().triu(1 - config.window)
+
+    def logits(self) -> Tensor:
+        config, weights = self.config, self.weights
+        x, update = weights["embedding.weight"][self.tokens], None
+        if not config.rope:
+            x = x + weights["positions.weight"][self.step.past :][: self.step.new]
+        for index in range(config.num_layers):
+            layer = f"layers.{index}"
+            x, normed = self._norm(f"{layer}.attention_norm", x, update)
+            attended = self._linear(f"{layer}.output", self._attention(index, normed))
+            if not config.parallel_residual:
+                x, normed = self._norm(f"{layer}.mlp_norm", x, attended)
+            elif not config.shared_norm:
+                _, normed = self._norm(f"{layer}.mlp_norm", x, None)
+            up = self._linear(f"{layer}.up", normed)
+            hidden = self.activate(up, config.activation, config.gated_mlp)
+            update = self._linear(f"{layer}.down", hidden)
+            if config.parallel_residual:
+                update = update + attended
+        _, last = self._norm("final_norm", x[:, -1], update[:, -1])
+        logits = self._linear("embedding" if config.tied_embeddings else "head", last)
+        return logits if config.logit_scale == 1 else logits * config.logit_scale
+
+    def _attention(self, index: int, x: Tensor) -> Tensor:
+        config, past = self.config, self.step.past
+        heads, both = config.num_heads, config.num_heads + config.num_kv_heads
+        qkv = self._linear(f"layers.{index}.qkv", x).unflatten(-1, (-1, config.head_dim))
+        qk = qkv[:, :, :both]
+        if config.qk_norm:
+            qk = F.layer_norm(qk, [config.head_dim], eps=config.norm_epsilon)
+            qk = qk * self.weights[f"layers.{index}.qk_norm.weight"]
+        if config.rope:
+            qk = self.fused_rotate(qk, self.cos, self.sin, self.interleaved)
+        qk, (keys, values) = qk.transpose(1, 2), self.caches[index]
+        keys[:, :, past:], values[:, :, past:] = qk[:, heads:], qkv[:, :, both:].transpose(1, 2)
+        mask = None
+        if index in config.sliding_layers and past:
+            keys, values = keys[:, :, -config.window :], values[:, :, -config.window :]
+        elif index in config.sliding_layers:
+            mask = self.window
+        out = F.scaled_dot_product_attention(
+            *(qk[:, :heads], keys, values, mask),
+            is_causal=not past and mask is None,
+            scale=config.sm_scale(index),
+            enable_gqa=True,
+        )
+        return out.transpose(1, 2).flatten(2)
+
+    def _norm(self, name: str, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        parameters = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        return self.add_and_norm(x, update, *parameters, self.config.norm_epsilon)
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def runner(self) -> Callable[[], Any]:
+        """A function that runs the step and gives its tokens on the host."""
+        if not self.tokens.is_cuda:
+            return lambda: self.logits().argmax(-1).tolist()
+        self.logits()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            chosen = self.logits().argmax(-1)
+        return lambda: (graph.replay(), chosen.tolist())
