@@ -17,7 +17,7 @@ target_compile_definitions(dispatch_test PRIVATE ROPEWALK_WITH_CUDA ROPEWALK_VER
 target_link_libraries(dispatch_test PRIVATE ropewalk_registrations)
 
 # The CPU kernels again on each instruction set; one that this machine lacks shows as skipped.
-foreach(name cpu_attention_test cpu_rope_test cpu_merge_test)
+foreach(name cpu_attention_test cpu_rope_test cpu_merge_test cpu_layers_test)
   foreach(isa baseline avx2 avx512)
     add_test(NAME ${name}_${isa} COMMAND ${name})
     set_tests_properties(${name}_${isa} PROPERTIES

@@ -11,6 +11,7 @@ namespace ropewalk::cpu {
 namespace {
 
 constexpr double kProductsPerNanosecond = 32, kWeightBytesPerNanosecond = 16;
+constexpr int kTasksPerThread = 4;
 // Bounds the packed rows that a thread keeps from call to call.
 constexpr int64_t kMaxPackedBytes = 32 << 20;
 
@@ -31,21 +32,28 @@ Cut CutColumns(const LinearParams& p, int step, int wanted, int multiple) {
   return cut;
 }
 
+double WeightRows(const LinearParams& p) { return (p.gated ? 2.0 : 1.0) * p.OutFeatures(); }
+
+double WeightBytes(const LinearParams& p) {
+  return WeightRows(p) * p.in_features * ByteSize(p.weight_dtype);
+}
+
 int ThreadsFor(const ThreadPool& pool, const LinearParams& p) {
-  const double weights = (p.gated ? 2.0 : 1.0) * p.OutFeatures() * p.in_features;
-  return cpu::ThreadsFor(pool, weights * (p.num_rows / kProductsPerNanosecond +
-                                          ByteSize(p.weight_dtype) / kWeightBytesPerNanosecond));
+  const double products = WeightRows(p) * p.in_features * p.num_rows;
+  return cpu::ThreadsFor(
+      pool, products / kProductsPerNanosecond + WeightBytes(p) / kWeightBytesPerNanosecond);
 }
 
 void MultiplyFewRows(const Executor& on, const LinearParams& p) {
-  constexpr int kColumnStep = 8, kTasksPerThread = 4;
+  constexpr int kColumnStep = 4, kLeastTaskBytes = 128 << 10;
   const int64_t stride = Chunks(p.in_features).RowStride();
   float* x = Scratch(Use::kRows, p.num_rows * stride);
   ForRuns(on.pool, p.num_rows, 2.0 * stride * sizeof(float), [&](int first, int end) {
     for (int row = first; row < end; ++row) on.kernels.load_row(p, row, x + row * stride);
   });
   const int threads = ThreadsFor(on.pool, p);
-  const int wanted = threads == 1 ? 1 : threads * kTasksPerThread;
+  const double tasks = WeightBytes(p) / kLeastTaskBytes;
+  const int wanted = static_cast<int>(Clamp<double>(tasks, 1, threads * kTasksPerThread));
   const Cut columns = CutColumns(p, kColumnStep, wanted, threads);
   on.pool.Run(columns.parts, threads, [&](int64_t part) {
     on.kernels.multiply_few_rows(p, {x, 0, p.num_rows, columns.Begin(part), columns.Size(part)});
@@ -81,16 +89,14 @@ int MaxRowSteps(const LinearParams& p) {
 }
 
 void MultiplyManyRows(const Executor& on, const LinearParams& p) {
-  constexpr int kTasksPerThread = 4;
   const int64_t padded_rows = CeilDiv(p.num_rows, kPackedGroup) * kPackedGroup;
   float* x = Scratch(Use::kRows, padded_rows * Chunks(p.in_features).padded);
   Pack(on, p, x);
 
   // A thread reads the least when its share of the output is square.
   const int threads = ThreadsFor(on.pool, p);
-  const double width = (p.gated ? 2.0 : 1.0) * p.OutFeatures();
   Cut rows{p.num_rows, kProductRowStep};
-  const int square = static_cast<int>(std::sqrt(threads * (p.num_rows / width)));
+  const int square = static_cast<int>(std::sqrt(threads * (p.num_rows / WeightRows(p))));
   rows.parts = Clamp(square, CeilDiv(rows.Steps(), MaxRowSteps(p)), rows.Steps());
   const int wanted = threads == 1 ? 1 : CeilDiv(threads * kTasksPerThread, rows.parts);
   const Cut columns =

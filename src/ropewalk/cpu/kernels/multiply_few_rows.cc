@@ -1,5 +1,6 @@
 // A linear layer on a few rows, as in decoding. Memory sets the pace, so the weights are read where
-// they lie, in order and once for all rows. Each lane is one of the 16 partial sums.
+// they lie and once for all rows, as a few long streams that the hardware can prefetch. Each lane
+// is one of the 16 partial sums.
 #include "ropewalk/cpu/kernels/entry_points.h"
 #include "ropewalk/cpu/kernels/product_columns.h"
 
@@ -7,8 +8,9 @@ namespace ropewalk::cpu::ROPEWALK_ISA {
 namespace {
 
 static_assert(kPartialSums == kMaxLanes);
-constexpr int kStrip = 4;                        // weight rows
+constexpr int kStrip = 4;                        // weight rows, one from each stream
 constexpr int kRowGroup = kLanes == 16 ? 6 : 3;  // rows that share each load of them
+constexpr int kPrefetchBytes = 512;
 
 // One chunk of a strip of weights, against a group of rows.
 template <class T>
@@ -16,9 +18,9 @@ struct Tile {
   const float* x;
   int64_t x_stride;
   const T* weights[kStrip];
-  const T* ahead[kStrip];  // to prefetch
   int size;
   float* totals;  // [rows][Columns::kMostSums]
+  int spacing;    // the columns from one stream to the next
 };
 
 template <class T, int kRows, class... Count>
@@ -36,7 +38,7 @@ ROPEWALK_INLINE void AddProducts(Vec (&sums)[kRows][kStrip], const Tile<T>& tile
 }
 
 template <class T, int kRows>
-void Multiply(const Tile<T> tile) {
+void Multiply(const Tile<T>& tile) {
   // Narrow vectors take the 16 lanes in several passes, unless the registers hold more.
   constexpr int kTogether = Min(kRows == 1 ? 2 : 1, kParts);
   constexpr int kSums = kRows * kStrip;
@@ -46,7 +48,9 @@ void Multiply(const Tile<T> tile) {
     int feature = 0;
     for (; feature + kMaxLanes <= tile.size; feature += kMaxLanes) {
       ROPEWALK_UNROLL
-      for (int c = 0; c < kStrip; ++c) __builtin_prefetch(tile.ahead[c] + feature, 0, 2);
+      for (int c = 0; c < kStrip; ++c) {
+        __builtin_prefetch(tile.weights[c] + feature + kPrefetchBytes / sizeof(T), 0, 2);
+      }
       ROPEWALK_UNROLL
       for (int t = 0; t < kTogether; ++t) AddProducts(sums[t], tile, feature + (part + t) * kLanes);
     }
@@ -72,11 +76,9 @@ void Multiply(const Tile<T> tile) {
     for (int i = 0; i < kLanes; ++i) unsummed[i] = SumOfParts(parts[Min(first + i, kSums - 1)]);
     Store(results + first, SumOfEach(unsummed));
   }
-  using Strip = float __attribute__((vector_size(kStrip * sizeof(float))));
   ROPEWALK_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    float* totals = tile.totals + r * Columns::kMostSums;
-    StoreRaw(totals, LoadRaw<Strip>(totals) + LoadRaw<Strip>(results + r * kStrip));
+  for (int i = 0; i < kSums; ++i) {
+    tile.totals[i / kStrip * Columns::kMostSums + i % kStrip * tile.spacing] += results[i];
   }
 }
 
@@ -86,18 +88,17 @@ void MultiplyBlock(const LinearParams& p, const ProductBlock& block, const Colum
   const Chunks chunks(p.in_features);
   const int groups = CeilDiv(block.num_rows, kRowGroup),
             group_rows = CeilDiv(block.num_rows, groups);
-  for (int column = 0; column < columns.count; column += kStrip) {
-    const auto strip = [&](int c) { return static_cast<const T*>(columns.weights[column + c]); };
+  const int spacing = CeilDiv(columns.count, kStrip);
+  for (int column = 0; column < spacing; ++column) {
     for (int feature = 0; feature < p.in_features; feature += chunks.length) {
-      for (int group = 0, row = 0; row < block.num_rows; ++group, row += group_rows) {
+      for (int row = 0; row < block.num_rows; row += group_rows) {
         Tile<T> tile{.x = block.x + row * chunks.RowStride() + feature,
                      .x_stride = chunks.RowStride(),
                      .size = Min(chunks.length, p.in_features - feature),
-                     .totals = totals + row * Columns::kMostSums + column};
+                     .totals = totals + row * Columns::kMostSums + column,
+                     .spacing = spacing};
         for (int c = 0; c < kStrip; ++c) {
-          tile.weights[c] = strip(c) + feature;
-          // The groups share the next strip's prefetches, so that memory never rests.
-          tile.ahead[c] = strip(c * groups / kStrip == group ? c + kStrip : c) + feature;
+          tile.weights[c] = static_cast<const T*>(columns.weights[column + c * spacing]) + feature;
         }
         WithConstant<kRowGroup>(Min(group_rows, block.num_rows - row),
                                 [&](auto rows) { Multiply<T, rows.kValue>(tile); });

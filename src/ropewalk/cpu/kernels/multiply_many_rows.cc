@@ -75,26 +75,32 @@ class Prefetcher {
   int bytes_per_step_;
 };
 
+// One chunk of each of a few weight rows.
+struct Strip {
+  const float* rows[kStrip];
+};
+
 // totals[i][row] += one chunk of weights[i] . x[row].
 template <int kVectors>
-__attribute__((noinline)) void Multiply(const float* weights, const float* x, int steps,
+__attribute__((noinline)) void Multiply(const Strip& strip, const float* x, int steps,
                                         float* totals, Prefetcher& prefetcher) {
   constexpr int kSums = kStrip * kVectors;
+  const Strip weights = strip;
   Vec waiting[kTreeLevels][kSums];  // for a sibling in the tree
   for (int leaf = 0; leaf < kPartialSums; ++leaf) {
     prefetcher.Step();
     Vec sums[kSums];
     ROPEWALK_UNROLL
     for (int i = 0; i < kSums; ++i) sums[i] = Vec{};
-    const float* column = weights + kLeaves[leaf];
+    int64_t feature = kLeaves[leaf];
 #pragma GCC unroll 2
-    for (int step = 0; step < steps; ++step, column += kPartialSums, x += kVectors * kLanes) {
+    for (int step = 0; step < steps; ++step, feature += kPartialSums, x += kVectors * kLanes) {
       Vec row[kVectors];
       ROPEWALK_UNROLL
       for (int v = 0; v < kVectors; ++v) row[v] = Load(x + v * kLanes);
       ROPEWALK_UNROLL
       for (int i = 0; i < kStrip; ++i) {
-        const Vec weight = Splat(column[i * kMaxChunk]);
+        const Vec weight = Splat(weights.rows[i][feature]);
         ROPEWALK_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[i * kVectors + v] = Fma(row[v], weight, sums[i * kVectors + v]);
@@ -117,19 +123,27 @@ __attribute__((noinline)) void Multiply(const float* weights, const float* x, in
   }
 }
 
-// The copy takes away the element type and the caller's stride, which is often a power of two that
-// collides in the cache.
-void CopyStrip(DType dtype, const void* const* rows, int first, int size, float* strip) {
-  WithType(dtype, [=]<class T>(T) {
+// Float32 weights can be read where they lie. A copy also takes away the caller's stride, which is
+// often a power of two. AVX-512's strip would then fill its sets of the cache, so there the copy
+// pays once a few panels share it.
+Strip LoadStrip(DType dtype, const void* const* rows, int first, int size, int panels,
+                float* copy) {
+  const bool in_place =
+      dtype == DType::kFloat32 && size % kPartialSums == 0 && (kLanes < 16 || panels <= 2);
+  Strip strip;
+  WithType(dtype, [&]<class T>(T) {
     for (int i = 0; i < kStrip; ++i) {
       const T* source = static_cast<const T*>(rows[i]) + first;
-      float* target = strip + i * kMaxChunk;
+      float* target = copy + i * kMaxChunk;
+      strip.rows[i] = in_place ? reinterpret_cast<const float*>(source) : target;
+      if (in_place) continue;
       ForEachVector(size, [=](int k, auto... n) { Store(target + k, Load(source + k, n...)); });
       for (int k = RoundUp(size, kLanes); k % kPartialSums != 0; k += kLanes) {
         Store(target + k, Vec{});
       }
     }
   });
+  return strip;
 }
 
 // `totals` is [column][row].
@@ -164,15 +178,16 @@ void MultiplyManyRows(const LinearParams& p, const ProductBlock& block) {
   const Chunks chunks(p.in_features);
   const int panels = CeilDiv(block.num_rows, kPanelRows), bytes = ByteSize(p.weight_dtype);
   const int panel_size = (columns.count + 2 * kMaxLanes) * kPanelRows;
-  float* strip = Scratch(Use::kTiles, kStrip * kMaxChunk + panels * panel_size);
-  float* totals = strip + kStrip * kMaxChunk;
+  float* copy = Scratch(Use::kTiles, kStrip * kMaxChunk + panels * panel_size);
+  float* totals = copy + kStrip * kMaxChunk;
   std::memset(totals, 0, panels * panel_size * sizeof(float));
 
   for (int feature = 0; feature < p.in_features; feature += chunks.length) {
     const int size = Min(chunks.length, p.in_features - feature);
     const int steps = CeilDiv(size, kPartialSums);
     for (int column = 0; column < columns.count; column += kStrip) {
-      CopyStrip(p.weight_dtype, columns.weights + column, feature, size, strip);
+      const Strip strip =
+          LoadStrip(p.weight_dtype, columns.weights + column, feature, size, panels, copy);
       // After the last strip comes the first one's next chunk, or else the next block.
       const bool turns = column + kStrip >= columns.count;
       const int next_feature = !turns                           ? feature
