@@ -7,6 +7,9 @@ import importlib
 from types import ModuleType
 
 from . import _library
+from ._cache.create import create_paged_kv_cache
+from ._cache.handle import KVCache
+from ._cache.sequences import CacheFullError
 from ._functions.attention import (
     append_paged_kv,
     merge_states,
@@ -25,9 +28,6 @@ from ._functions.rope import (
     cos_sin_cache,
     rotary_embedding,
 )
-from ._kv_cache import KVCache
-from ._ledger import CacheFullError
-from ._paged_kv_cache import create_paged_kv_cache
 
 _library.load()
 

@@ -1,6 +1,7 @@
 """ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``."""
 
 import contextlib
+import inspect
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,9 @@ from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm import kv_cache
 
-from .. import _cache_settings, _library, _scale
+from .. import _library
+from .._cache.scale import softmax_scale
+from .._cache.settings import encode
 
 _logger = logging.getLogger(__package__)
 
@@ -60,6 +63,15 @@ class PagedKVCache(kv_cache.PagedKVCache):
         sliding_rope_scale: float | None = None,
         soft_cap: float | None = None,
         rope_scaling_length: int | None = None,
+        layers: Sequence[Mapping[str, Any]] | None = None,
+        window: int | None = None,
+        chunk: int | None = None,
+        attn_score_scaling_factor: float | None = None,
+        kv_dtype: str | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        free_sliding_pages: bool = False,
+        manager: str | None = None,
     ) -> None:
         if enable_disaggregation:
             raise ValueError(
@@ -73,14 +85,15 @@ class PagedKVCache(kv_cache.PagedKVCache):
             )
         mode = kv_cache.RopeMode(rope_mode)
         rope = {"rope_theta": rope_theta, "rope_scale": rope_scale, "rotary_dim": rotary_dim}
-        settings = _cache_settings.encode(
+        if mode == kv_cache.RopeMode.NONE:  # such models pass placeholders, such as -1
+            rope = {key: x for key, x in rope.items() if layers and x is not None and x > 0}
+        settings = encode(
             num_layers=num_hidden_layers,
             num_qo_heads=num_attention_heads,
             num_kv_heads=num_key_value_heads,
             head_dim=qk_head_dim,
             rope_mode=mode.name.lower(),
-            # Models without RoPE pass placeholders, such as -1.
-            **({} if mode == kv_cache.RopeMode.NONE else rope),
+            **rope,
             rope_scaling=rope_scaling or None,
             rope_scaling_length=rope_scaling_length,
             attn_kind=attn_kind,
@@ -91,11 +104,21 @@ class PagedKVCache(kv_cache.PagedKVCache):
             v_head_dim=v_head_dim,
             mla_original_qk_head_dim=mla_original_qk_head_dim or None,
             mla_original_v_head_dim=mla_original_v_head_dim or None,
+            layers=layers and [_with_named_mode(layer) for layer in layers],
+            window=window,
+            chunk=chunk,
+            attn_score_scaling_factor=attn_score_scaling_factor,
+            kv_dtype=kv_dtype,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            free_sliding_pages=free_sliding_pages,
+            manager=manager,
         )
         factors = getattr(rope_ext_factors, "_expr", rope_ext_factors)
         has_factors = isinstance(getattr(factors, "ty", None), relax.TensorType)
+        num_factors = (rotary_dim or qk_head_dim) if has_factors else 0
         try:
-            _library.function("_check_cache_settings")(settings, has_factors)
+            _library.function("_check_cache_settings")(settings, num_factors)
         except ValueError as error:
             reason = str(error).partition(": ")[2]
             raise ValueError(f"ropewalk.relax.PagedKVCache: {reason}") from None
@@ -124,16 +147,25 @@ class PagedKVCache(kv_cache.PagedKVCache):
         sm_scale: float | None = None,
         *,
         attn_score_scaling_factor: float | None = None,
+        sinks: nn.Tensor | None = None,
     ) -> nn.Tensor:
-        """Stores K and V and attends. `attn_score_scaling_factor` multiplies 1/sqrt(head_dim)."""
+        """Stores K and V and attends. `attn_score_scaling_factor` multiplies 1/sqrt(head_dim).
+
+        `sinks` holds a logit for each query head, which only adds to the softmax's sum.
+        """
         # As in TVM, sm_scale may be an expression whose value is known only at run time.
         if attn_score_scaling_factor is not None or not isinstance(sm_scale, tvm.tirx.Expr):
-            sm_scale = _scale.softmax_scale(
+            sm_scale = softmax_scale(
                 "ropewalk.relax.PagedKVCache.attention_with_fused_qkv",
                 int(qkv.shape[-1]),
                 sm_scale,
                 attn_score_scaling_factor,
             )
+        if sinks is not None:
+            logits = sinks if sinks.dtype == "float32" else sinks.astype("float32")
+            row = num_qo_heads, qkv.shape[-1]
+            name = "attention_with_fused_qkv"
+            return _attend(self, name, layer_id, sm_scale, [qkv, logits], row)[0]
         # Not super(): under use() this is the base class's method too.
         stock = _ORIGINALS[kv_cache.PagedKVCache, "attention_with_fused_qkv"]
         return stock(self, layer_id, qkv, num_qo_heads, sm_scale)
@@ -142,14 +174,16 @@ class PagedKVCache(kv_cache.PagedKVCache):
         self, layer_id: int, q: nn.Tensor, k: nn.Tensor, v: nn.Tensor, sm_scale: float
     ) -> tuple[nn.Tensor, nn.Tensor]:
         """Attention among the step's own tokens, and its LSE."""
-        out, lse = _attend(self, "self_attention", layer_id, sm_scale, [q, k, v], v.shape[-1], True)
+        row = q.shape[2], v.shape[-1]
+        out, lse = _attend(self, "self_attention", layer_id, sm_scale, [q, k, v], row, True)
         return out, lse
 
     def cross_attention(
         self, layer_id: int, q: nn.Tensor, v_head_dim: int, sm_scale: float
     ) -> tuple[nn.Tensor, nn.Tensor]:
         """Attention to the cached tokens, and its LSE."""
-        out, lse = _attend(self, "cross_attention", layer_id, sm_scale, [q], v_head_dim, True)
+        row = q.shape[2], v_head_dim
+        out, lse = _attend(self, "cross_attention", layer_id, sm_scale, [q], row, True)
         return out, lse
 
     def attention_with_shared_kv(
@@ -161,9 +195,8 @@ class PagedKVCache(kv_cache.PagedKVCache):
         sm_scale: float,
     ) -> nn.Tensor:
         """Attention to the K and V of a layer that has already run in this step."""
-        inputs, width = [q, current_k, current_v], current_v.shape[-1]
-        name = "attention_with_shared_kv"
-        return _attend(self, name, source_layer_id, sm_scale, inputs, width, False)[0]
+        inputs, row = [q, current_k, current_v], (q.shape[2], current_v.shape[-1])
+        return _attend(self, "attention_with_shared_kv", source_layer_id, sm_scale, inputs, row)[0]
 
     def append_mla_kv(self, layer_id: int, kv: nn.Tensor) -> "PagedKVCache":
         """Stores the latent K/V. Use the returned cache from here on, which orders the calls."""
@@ -177,19 +210,25 @@ class _Argument(PagedKVCache):
         kv_cache.PagedKVCache.__init__(self, _expr=_expr, _name=_name)
 
 
+def _with_named_mode(layer: Any) -> Any:
+    if isinstance(layer, Mapping) and isinstance(layer.get("rope_mode"), int):
+        return {**layer, "rope_mode": kv_cache.RopeMode(layer["rope_mode"]).name.lower()}
+    return layer
+
+
 def _attend(
     cache: kv_cache.PagedKVCache,
     function: str,
     layer: int,
-    sm_scale: float,
+    sm_scale: float | None,
     inputs: list[nn.Tensor],
-    width: int,
-    with_lse: bool,
+    row: tuple[int, int],
+    with_lse: bool = False,
 ) -> list[nn.Tensor]:
-    """Calls our form of a TVM builtin: the one that tells the kernels which layer runs."""
-    batch, length, heads, _ = inputs[0].shape
+    """Calls our form of a TVM builtin. `row` is the heads and features of its output."""
+    (batch, length, _, _), (heads, width) = inputs[0].shape, row
     tokens = batch * length
-    flat = [x.reshape(tokens, *x.shape[2:])._expr for x in inputs]
+    flat = [(x.reshape(tokens, *x.shape[2:]) if x.ndim == 4 else x)._expr for x in inputs]
     types = [relax.TensorType((tokens, heads, width), inputs[0].dtype)]
     if with_lse:
         types.append(relax.TensorType((tokens, heads), "float32"))
@@ -201,7 +240,16 @@ def _attend(
     return [x.reshape(batch, length, *x.shape[1:]) for x in outputs]
 
 
+def _is_gemma_3(kinds: str | Sequence[str], theta: float) -> bool:
+    """MLC leaves that family's second theta to a constant in TVM, which is wrong for others."""
+    pattern = ["mha_sliding" if (layer + 1) % 6 else "mha" for layer in range(len(kinds))]
+    return theta == 1e6 and list(kinds) == pattern
+
+
 def _construct_ours(self: kv_cache.PagedKVCache, *args: Any, **keywords: Any) -> None:
+    given = inspect.signature(PagedKVCache.__init__).bind(self, *args, **keywords).arguments
+    if _is_gemma_3(given["attn_kind"], given["rope_theta"]):
+        keywords = {"sliding_rope_theta": 1e4} | keywords
     self._expr = PagedKVCache(*args, **keywords)._expr
     _logger.info("ropewalk supplies the kernels of this %s", type(self).__name__)
     if type(self) in _STOCK_CLASSES:  # a subclass keeps its own methods

@@ -1,5 +1,6 @@
 """create_paged_kv_cache and KVCache: their arguments, the caller's tensors, and their errors."""
 
+import contextlib
 import gc
 import json
 import os
@@ -52,6 +53,21 @@ def create(device="cpu", **changes):
         ({"attn_kind": ["mha", "mla"]}, "every layer or for none"),
         ({"layer_sliding_window_size": 0}, "layer_sliding_window_size is 0"),
         ({"soft_cap": -1}, "soft_cap is -1"),
+        ({"layers": [{}]}, "one for each of the 2 layers"),
+        ({"layers": {"window": 4}}, "a list with a dict for each layer"),
+        ({"layers": [{}, 4]}, r"layers\[1\] is 4, expected a dict"),
+        ({"layers": [{}, {"head_dim": 20}]}, r"in layers\[1\], head_dim is 20"),
+        ({"layers": [{"page_size": 4}, {}]}, "page_size, expected one that a layer can set"),
+        ({"layers": [{"rope_scale": 2}, {}]}, "rope_scale, expected one that a layer can set"),
+        ({"window": 0}, "window is 0"),
+        ({"chunk": 2.5}, "chunk is 2.5"),
+        ({"k_scale": 0.5}, "k_scale is 0.5, expected 1 without kv_dtype"),
+        ({"kv_dtype": "int8"}, 'kv_dtype is "int8"'),
+        ({"kv_dtype": "float16"}, "kv_dtype is float16 and dtype float32"),
+        ({"kv_dtype": "float8_e4m3fn"}, "kv_dtype is float8_e4m3fn and dtype float32"),
+        ({"kv_dtype": "float8_e4m3fn", "rope_mode": "inline"}, "without inline RoPE"),
+        ({"free_sliding_pages": "yes"}, 'free_sliding_pages is "yes"'),
+        ({"manager": "vllm"}, 'manager is "vllm"'),
         ({"v_head_dim": 8}, "v_head_dim is 8"),
         (MLA | {"v_head_dim": None}, "v_head_dim is null"),
         (MLA | {"num_kv_heads": 2}, "num_kv_heads is 2"),
@@ -110,24 +126,35 @@ assert "libtvm_compiler" not in open("/proc/self/maps").read()
     assert printed == "3.0\n"
 
 
-def test_only_an_empty_cache_of_ours_can_be_wrapped():
-    with pytest.raises(TypeError, match="NoneType that ropewalk did not create"):
+def test_any_cache_of_ours_can_be_wrapped_and_shared_with_the_builtins():
+    with pytest.raises(TypeError, match="KVCache: cache is a None that ropewalk did not create"):
         ropewalk.KVCache(None)
-    with pytest.raises(ValueError, match="history is unknown"):
-        ropewalk.KVCache(create().raw)
+    checked = CheckedCache("cpu", "builtins")
+    checked.start(0, 20)
+    bare, checked.cache = checked.cache, ropewalk.KVCache(checked.cache.raw)
+    assert 0 in checked.cache and 1 not in checked.cache and "0" not in checked.cache
+    bare.pop(0, 3)
+    checked.sequences[0].keep(slice(17))
+    checked.check_everything()
 
 
-def test_a_cache_is_freed_with_its_last_reference():
+@pytest.mark.parametrize("manager", ["ropewalk", "tvm"])
+def test_a_cache_is_freed_with_its_last_reference(manager):
     def memory():
         with open("/proc/self/statm") as sizes:
             return int(sizes.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 
-    create()
+    def use():  # 256 MiB of pages, which stay untouched
+        cache = create(manager=manager, max_total_seq_len=1 << 20)
+        with cache.step([0], [1]):
+            cache.attention(0, np.ones((1, 8, 16), "float32"))
+
+    use()
     gc.collect()
     before = memory()
     for _ in range(8):
-        create()
-    assert memory() - before < 256 << 20  # what TVM reserves for a single cache
+        use()
+    assert memory() - before < 256 << 20
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -191,6 +218,8 @@ def test_bad_attention_arguments_are_named_and_the_step_goes_on():
         for mistake, message in [
             (lambda: cache.attention(1, qkv), "layer is 1"),
             (lambda: cache.attention(0, qkv[:2]), r"qkv has shape \[2, 8, 16\], expected \[3, 8"),
+            (lambda: cache.attention(0, qkv.repeat(2, 0)), r"qkv has shape \[6, 8, 16\]"),
+            (lambda: cache.attention(0, qkv, sinks=np.ones(3, "float32")), "sinks"),
             (lambda: cache.attention(0, qkv.astype("float16")), "qkv has dtype float16"),
             (lambda: cache.attention(0, qkv.tolist()), "qkv is a list"),
             (lambda: cache.attention(0, qkv[..., ::-1]), "contiguous"),
@@ -199,7 +228,7 @@ def test_bad_attention_arguments_are_named_and_the_step_goes_on():
             (lambda: cache.attention(0, qkv, sm_scale=np.inf), "sm_scale is inf"),
             (lambda: cache.attention(0, qkv, sm_scale=1, attn_score_scaling_factor=1), "both"),
             (lambda: cache.append_mla(0, qkv[:, 0]), "attn_kind"),
-            (lambda: cache.self_attention(0, qkv, qkv, qkv), "heads of q is 8"),
+            (lambda: cache.self_attention(0, qkv, qkv, qkv), r"q has shape \[3, 8, 16\]"),
             (lambda: cache.self_attention(0, qkv[0], qkv, qkv), "q has shape"),
             (lambda: cache.attention_with_shared_kv(0, qkv, qkv, qkv), "has not stored"),
             (lambda: cache.add(1), "a step is open"),
@@ -247,31 +276,25 @@ def test_a_step_that_skips_a_layer_is_undone(device, parents):
     checked.check_no_leak()
 
 
-def test_a_change_behind_the_handles_back_is_noticed():
-    cache = create()
-    with cache.step([0], [3]):
-        cache.attention(0, np.ones((3, 8, 16), "float32"))
-    builtin("popn")(cache.raw, 0, 1)
-    with pytest.raises(ValueError, match="without this handle"), cache.step([0], [1]):
-        pass
-    cache.clear()
-    assert 0 not in cache
-    CheckedCache("cpu", raw=cache.raw, num_layers=1).start(0, 3)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"rope_mode": "inline"}, "inline"),
-        ({"support_sliding_window": True}, "trees"),
-        (MLA, "MLA"),
-    ],
-)
-def test_trees_are_refused_where_tvm_has_none(settings, message):
-    cache = create(**settings)
-    with pytest.raises(ValueError, match=message), cache.step([0], [2], [[-1, -1]]):
+@pytest.mark.parametrize("settings", [{"rope_mode": "inline"}, {"support_sliding_window": True}])
+def test_trees_are_refused_with_inline_rope(settings):
+    cache = create(**{"rope_mode": "normal"} | settings)
+    with pytest.raises(ValueError, match="inline"), cache.step([0], [2], [[-1, -1]]):
         pass
     assert cache.length(0) == 0
+
+
+@pytest.mark.parametrize("manager", ["ropewalk", "tvm"])
+def test_a_step_may_be_entered_in_other_ways_and_is_undone_by_an_error(manager):
+    cache, qkv = create(manager=manager), np.ones((3, 8, 16), "float32")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(cache.step(iter([np.int64(0)]), (3,)))
+        assert cache.length(0) == 3
+        cache.attention(0, qkv)
+    with pytest.raises(KeyError), cache.step([0], [3]):
+        cache.attention(0, qkv)
+        raise KeyError
+    assert cache.length(0) == 3
 
 
 def test_limits_of_a_step():

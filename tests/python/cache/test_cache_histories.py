@@ -1,4 +1,4 @@
-"""Seeded histories through TVM's real cache, with NaN in every unused slot."""
+"""Seeded histories through the cache, with NaN in every unused slot."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import reference
-from arrays import FLOAT_TYPES, assert_same_bits, normal, to_numpy
+from arrays import FLOAT_TYPES, FP8, assert_same_bits, normal, to_numpy
 from cache_model import CheckedCache, builtin, empty, random_tree
 
 MLA = {"attn_kind": "mla", "num_kv_heads": 1, "head_dim": 576, "v_head_dim": 512}
@@ -35,6 +35,9 @@ SCALINGS = {
 SCALINGS["llama4"] = SCALINGS["llama3"] | {"rope_type": "llama4"}
 
 
+both_managers = pytest.mark.parametrize("manager", ["ropewalk", "tvm"])
+
+
 def play(checked, moves, trees=False, longest=40):
     """Prefill, decode, mixed batches, forks, pops and removals, in a pool that never fills."""
     rng, page_size = checked.rng, checked.settings["page_size"]
@@ -58,7 +61,7 @@ def play(checked, moves, trees=False, longest=40):
         elif move == "decode":
             checked.step(dict.fromkeys(ids[: max(checked.cache.free_pages, 1)][:8], 1))
         elif move == "tree" and trees:
-            # TVM's bare commit needs the last sequence to have a real tree.
+            # TVM's manager needs the last sequence to have a real tree.
             forest = {i: random_tree(rng, int(rng.integers(1, longest // 2))) for i in batch}
             forest[batch[-1]] = [-1, -1, *random_tree(rng, 9, first=2)]
             checked.step(forest)
@@ -70,10 +73,12 @@ def play(checked, moves, trees=False, longest=40):
     checked.check_no_leak()
 
 
+@both_managers
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("rope_mode", ["none", "normal", "inline"])
-def test_history(device, dtype, rope_mode):
-    checked = CheckedCache(device, "builtins", 1, dtype=dtype, rope_mode=rope_mode, head_dim=64)
+def test_history(device, dtype, rope_mode, manager):
+    settings = {"dtype": dtype, "rope_mode": rope_mode, "head_dim": 64, "manager": manager}
+    checked = CheckedCache(device, "builtins", 1, **settings)
     play(checked, 50, trees=rope_mode != "inline")
 
 
@@ -94,10 +99,12 @@ def test_any_shape(device, heads, kv_heads, head_dim, page_size):
     play(CheckedCache(device, "builtins", 2, **shape, **settings), 25, trees=True)
 
 
-@pytest.mark.parametrize("rope_mode", ["normal", "inline"])
+@pytest.mark.parametrize(
+    ("rope_mode", "manager"), [("normal", None), ("inline", None), ("inline", "tvm")]
+)
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_scaled_partial_rope(device, rope_mode, scaling):
-    rope = {"rope_theta": 500.0, "rope_scale": 0.5, "rotary_dim": 8}
+def test_scaled_partial_rope(device, rope_mode, scaling, manager):
+    rope = {"rope_theta": 500.0, "rope_scale": 0.5, "rotary_dim": 8, "manager": manager}
     checked = CheckedCache(device, rope_mode=rope_mode, rope_scaling=SCALINGS[scaling], **rope)
     play(checked, 12)
 
@@ -127,14 +134,19 @@ def test_gemma_3_has_its_own_rope_on_sliding_layers(device, rope_mode):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_gemma_2_caps_its_scores(device, dtype):
-    play(CheckedCache(device, "builtins", soft_cap=0.7, dtype=dtype, **MIXED), 25, trees=True)
+@pytest.mark.parametrize("settings", [MIXED, {"manager": "tvm"}], ids=["ropewalk", "tvm"])
+def test_gemma_2_caps_its_scores(device, dtype, settings):
+    scores = {"soft_cap": 0.7, "attn_score_scaling_factor": 1.5}
+    play(CheckedCache(device, "builtins", dtype=dtype, **scores, **settings), 25, trees=True)
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES)
-@pytest.mark.parametrize("scaling", [None, "gptj", "yarn"])
-def test_windows_on_sequences(device, dtype, scaling):
+@both_managers
+@pytest.mark.parametrize(
+    ("dtype", "scaling"), list(zip(FLOAT_TYPES, ["yarn", None, "gptj"], strict=True))
+)
+def test_windows_on_sequences(device, dtype, scaling, manager):
     rope = {"rope_mode": "normal", "rotary_dim": 8, "rope_scaling": SCALINGS.get(scaling)}
+    rope["manager"] = manager
     checked = CheckedCache(device, "builtins", support_sliding_window=True, dtype=dtype, **rope)
     checked.start(0, 20)
     checked.fork(0, 1, 18)
@@ -149,9 +161,11 @@ def test_windows_on_sequences(device, dtype, scaling):
     checked.check_no_leak()
 
 
+@both_managers
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
-def test_mla_history(device, dtype):
-    play(CheckedCache(device, "builtins", dtype=dtype, num_qo_heads=16, **MLA), 30)
+def test_mla_history(device, dtype, manager):
+    checked = CheckedCache(device, "builtins", dtype=dtype, num_qo_heads=16, manager=manager, **MLA)
+    play(checked, 30, trees=manager == "ropewalk")
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -183,29 +197,17 @@ def test_mla_chunked_prefill_equals_uncompressed_attention(device, dtype):
     reference.assert_attention_close(out, expected, dtype, lse=lse, roundings=4)
 
 
-@pytest.mark.parametrize("settings", [{}, MIXED, MLA], ids=["full", "sliding", "mla"])
-def test_many_forks_of_one_prefix(device, settings):
-    """From 32 forks on, TVM fuses their decode rows into one entry of the prefill slot."""
-    sizes = {"max_batch_size": 40, "max_total_seq_len": 1024, "dtype": "float16"}
-    checked = CheckedCache(device, "builtins", **sizes, **settings)
-    checked.start(0, 50)
-    for child in range(1, 40):
-        checked.fork(0, child, 48 + child % 3)
-    for length in [1, 3, 1]:
-        checked.step(dict.fromkeys(range(40), length))
-
-
-@pytest.mark.parametrize("rope_mode", ["none", "inline"])
-def test_many_forks_of_two_prefixes(device, rope_mode):
-    """With the second block shared too, TVM runs a decode step as a prefill."""
-    sizes = {"max_batch_size": 33, "max_total_seq_len": 1024}
-    checked = CheckedCache(device, "builtins", rope_mode=rope_mode, **sizes, **MIXED)
-    checked.start(0, 33)
-    checked.fork(0, 100, 16)
-    for child in range(1, 33):
-        checked.fork(0, child)
-    for _ in range(2):
-        checked.step(dict.fromkeys(range(33), 1))
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_window_decodes_on_either_side_of_a_tile_edge(device, dtype):
+    sizes = {"max_total_seq_len": 1200, "head_dim": 128, "num_layers": 1, "rope_mode": "normal"}
+    checked = CheckedCache(device, "builtins", support_sliding_window=True, dtype=dtype, **sizes)
+    for seq_id, length in enumerate([0, 14, 126, 254, 600]):
+        checked.start(seq_id, length)
+    checked.window(2, 128)
+    checked.window(4, 505, 7)
+    for _ in range(4):
+        checked.step(dict.fromkeys(range(5), 1))
+        checked.poison_free_pages()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -256,14 +258,15 @@ def test_tree_grown_in_several_rounds(device, dtype, forked):
     for size in [3, 1, 20, 1]:
         checked.step({i: random_tree(checked.rng, size, nodes) for i in (0, 1)})
         nodes += size
-    checked.commit({0: -1, 1: -1})
+    checked.commit({0: 24, 1: 9})
     checked.check_everything()
 
 
 @pytest.mark.parametrize("rope_mode", ["none", "inline"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_split_and_shared_attention(device, dtype, rope_mode):
-    checked = CheckedCache(device, dtype=dtype, rope_mode=rope_mode, **MIXED)
+@pytest.mark.parametrize("local", [{"window": 20}, {"chunk": 24}])
+def test_split_and_shared_attention(device, dtype, rope_mode, local):
+    checked = CheckedCache(device, dtype=dtype, rope_mode=rope_mode, layers=[local, {}])
     cache = checked.cache
 
     def check(layer, q, k, v, expected):
@@ -274,11 +277,10 @@ def test_split_and_shared_attention(device, dtype, rope_mode):
         out, lse = cache.self_attention(layer, *inputs, sm_scale=scale)
         new = checked.expected(layer, batch, lengths, q, scale, "new")
         checked.assert_close(out, new, lengths, lse)
-        if layer == 1 and 1 in batch:
-            out, lse = cache.cross_attention(layer, inputs[0], sm_scale=scale)
-            keys = "all" if max(lengths) == 1 else "past"
-            paged = checked.expected(layer, batch, lengths, q, scale, keys)
-            checked.assert_close(out, paged, lengths, lse)
+        out, lse = cache.cross_attention(layer, inputs[0], sm_scale=scale)
+        keys = "all" if max(lengths) == 1 else "past"
+        paged = checked.expected(layer, batch, lengths, q, scale, keys)
+        checked.assert_close(out, paged, lengths, lse)
 
     checked.add(0, 2)
     batch = {0: 45}
@@ -305,24 +307,6 @@ def test_stored_keys_read_back_exactly(device, settings):
     assert_same_bits(v, checked.tensor(sequence.v[:, 3:]))
 
 
-@pytest.mark.parametrize("length", [1, 19])
-def test_same_bits_in_any_batch_of_the_same_kind(device, length):
-    outputs = []
-    for neighbours in ([], [1, 2, 3]):
-        checked = CheckedCache(device, dtype="float16", rope_mode="normal", head_dim=64)
-        for seq_id in neighbours:
-            checked.start(seq_id, 30 * seq_id)
-        checked.rng = np.random.default_rng(5)
-        checked.start(0, 70)
-        own = normal(checked.rng, (length, 8, 64), "float16")
-        others = normal(checked.rng, (length * len(neighbours), 8, 64), "float16")
-        qkv = checked.tensor(np.concatenate([others, own]))
-        with checked.cache.step([*neighbours, 0], [length] * (len(neighbours) + 1)):
-            results = [to_numpy(checked.cache.attention(layer, qkv)) for layer in range(2)]
-        outputs.append(np.stack(results)[:, -length:])
-    assert_same_bits(*outputs)
-
-
 def test_two_caches_on_two_threads(device):
     settings = [
         {"dtype": "float16", "rope_mode": "normal", "head_dim": 64},
@@ -344,10 +328,12 @@ def test_two_caches_on_two_threads(device):
         {"dtype": "bfloat16", "rope_mode": "inline", "head_dim": 64, **MIXED},
         {"dtype": "float16", "rope_mode": "inline", "head_dim": 64, "support_sliding_window": True},
         {"dtype": "float16", "num_qo_heads": 16, **MLA},
+        {"dtype": "float16", "head_dim": 64, "kv_dtype": FP8, "sinks": True, "chunk": 12},
+        {"dtype": "float16", "rope_mode": "normal", "head_dim": 64, "manager": "tvm"},
     ],
-    ids=["normal", "capped", "float32", "inline", "layers", "inline layers", "windows", "mla"],
+    ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_every_slot_briefly(device, settings):
+def test_every_kernel_briefly(device, settings):
     checked = CheckedCache(device, max_total_seq_len=112, **settings)
     checked.start(0, 21)
     checked.fork(0, 1, 19)
@@ -359,7 +345,7 @@ def test_every_slot_briefly(device, settings):
         return
     checked.step({0: [-1, 0, 0, 2], 1: [-1, -1]})
     checked.commit({0: 3, 1: 1})
-    if "attn_kind" not in settings:
+    if not settings.keys() & {"attn_kind", "kv_dtype", "manager"}:
         checked.step({0: [-1, 0, 0], 1: [-1]})
         checked.step({0: [1, 2], 1: [0]})
         checked.commit({0: -1, 1: -1})

@@ -17,10 +17,10 @@ import ropewalk
 from arrays import to_tvm
 from random_calls import CACHE_DTYPE, CACHE_SIZES
 from raw_tensors import RawTensor
-from ropewalk import _cache_settings
+from ropewalk._cache.settings import encode
 
 SEED = os.environ.get("ROPEWALK_FUZZ_SEED", "0")
-# On CUDA these either refuse everything or would take 256 MiB for each call.
+# On CUDA the first refuses everything, and the second would allocate in each call.
 CPU_ONLY = ("ropewalk.cos_sin_cache", "ropewalk.create_paged_kv_cache")
 
 HEADS = {
@@ -48,14 +48,12 @@ def cache_in_a_step(device):
     tokens, heads, kv_heads, dim = CACHE_SIZES.values()
     step = tvm_ffi.Shape((0,)), tvm_ffi.Shape((tokens,))
     builtin("kv_state_add_sequence")(cache, 0)
-    builtin("kv_state_begin_forward")(cache, *step)
     qkv = to_tvm(np.ones((tokens, heads + 2 * kv_heads, dim)), device, CACHE_DTYPE)
     out = to_tvm(np.ones((tokens, heads, dim)), device, CACHE_DTYPE)
-    for layer in range(HEADS["num_layers"]):
-        builtin("attention_kv_cache_attention_with_fused_qkv")(cache, layer, 1.0, qkv, out)
-    out.numpy()  # waits, since the next step reuses the index arrays
-    builtin("kv_state_end_forward")(cache)
-    builtin("kv_state_begin_forward")(cache, *step)
+    for _ in range(2):
+        builtin("kv_state_begin_forward")(cache, *step)
+        for layer in range(HEADS["num_layers"]):
+            builtin("attention_kv_cache_attention_with_fused_qkv")(cache, layer, 1.0, qkv, out)
     return cache
 
 
@@ -63,7 +61,7 @@ def known_values(parameters, device):
     known = {
         "sizes": tvm_ffi.Shape((2, 64, 8, 16, 0)),
         "layer_partition": tvm_ffi.Shape((0, HEADS["num_layers"])),
-        "settings": _cache_settings.encode(**HEADS, attn_kind="mha", rope_mode="normal"),
+        "settings": encode(**HEADS, attn_kind="mha", rope_mode="normal"),
     }
     if any(parameter.name == "cache" for parameter in parameters):
         known["cache"] = cache_in_a_step(device)

@@ -1,6 +1,7 @@
 """A dense float64 model of the paged KV cache, and a way to drive the real one beside it."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,7 @@ from tvm_ffi import Shape
 
 import reference
 import ropewalk
-from arrays import normal, rounded, to_tvm
+from arrays import FP8, normal, rounded, to_tvm
 
 SMALL = {
     "num_layers": 2,
@@ -32,6 +33,21 @@ def builtin(name):
     return next(function for function in found if function is not None)
 
 
+def is_ours(cache):
+    """Whether ropewalk manages the pages."""
+    try:
+        return "end" in tvm_ffi.get_global_func("ropewalk._open_cache")(cache)
+    except TypeError:
+        return False
+
+
+def keep_the_gpu_busy(device):
+    if device == "cuda":
+        import torch
+
+        torch.cuda._sleep(100_000_000)  # clock cycles, on the current stream
+
+
 def empty(shape, dtype, device):
     """Full of NaN, so that an element left unwritten shows."""
     return to_tvm(np.full(shape, np.nan), device, dtype)
@@ -42,6 +58,7 @@ class Builtins:
 
     def __init__(self, cache, device):
         self.raw, self._device = cache, device
+        self._waits = not is_ours(cache)  # TVM overwrites index arrays that are in use
 
     @property
     def free_pages(self):
@@ -71,16 +88,21 @@ class Builtins:
 
     @contextlib.contextmanager
     def step(self, seq_ids, lengths, parents=None):
-        import tvm
+        if self._waits:
+            import tvm
 
-        tvm.device(self._device).sync()
+            tvm.device(self._device).sync()
         tree = parents and Shape(tuple(node for nodes in parents for node in nodes))
         builtin("begin_forward")(self.raw, Shape(tuple(seq_ids)), Shape(tuple(lengths)), tree)
         yield
         builtin("end_forward")(self.raw)
 
-    def attention(self, layer, qkv, *, sm_scale, out):
-        builtin("attention_with_fused_qkv")(self.raw, layer, sm_scale, qkv, out)
+    def attention(self, layer, qkv, *, sm_scale, out, sinks=None):
+        if sinks is None:
+            builtin("attention_with_fused_qkv")(self.raw, layer, sm_scale, qkv, out)
+        else:
+            attend = tvm_ffi.get_global_func("ropewalk.attention_with_fused_qkv")
+            attend(self.raw, layer, sm_scale, qkv, sinks, out)
         return out
 
     def append_mla(self, layer, kv):
@@ -99,6 +121,11 @@ class DenseSequence:
 
     def keep(self, tokens):
         self.k, self.v = self.k[:, tokens], self.v[:, tokens]
+
+    def slide(self):
+        size, sinks = self.window or (len(self), 0)
+        if len(self) > size and not self.tree:
+            self.keep([*range(sinks), *range(len(self) - size + sinks, len(self))])
 
     def path(self, node):
         return [] if node < 0 else [*self.path(self.tree[node]), node]
@@ -119,10 +146,11 @@ class DenseSequence:
 class CheckedCache:
     """Does everything to the real cache and then to the model, and compares each result.
 
-    `route` is "handle" for ropewalk.KVCache or "builtins" for TVM's bare functions.
+    `route` is "handle" for ropewalk.KVCache or "builtins" for TVM's bare functions. A layer's own
+    heads and head size must not exceed the cache's. `sinks` gives each layer learned sinks.
     """
 
-    def __init__(self, device, route="handle", seed=0, raw=None, **settings):
+    def __init__(self, device, route="handle", seed=0, raw=None, sinks=False, **settings):
         self.device, self.settings = device, SMALL | settings
         self.dtype = self.settings["dtype"]
         self.rng = np.random.default_rng(seed)
@@ -131,6 +159,9 @@ class CheckedCache:
         self.cache = ropewalk.KVCache(raw) if route == "handle" else Builtins(raw, device)
         kinds = self.settings.get("attn_kind", "mha")
         self.kinds = [kinds] * self.settings["num_layers"] if isinstance(kinds, str) else kinds
+        self.layers = [self._layer_settings(layer) for layer in range(len(self.kinds))]
+        shapes = [layer["num_qo_heads"] for layer in self.layers]
+        self.sinks = [normal(self.rng, heads, "float32") if sinks else None for heads in shapes]
         self.sequences = {}
         self.total_pages = self.cache.free_pages
         self.poison_free_pages()
@@ -172,83 +203,109 @@ class CheckedCache:
             base = len(sequence) - len(sequence.tree)
             sequence.keep([*range(base), *(base + node for node in sequence.path(leaf))])
             sequence.tree = []
+            sequence.slide()
 
     def step(self, batch, qkv=None, sm_scale=None, after_layer=None):
         """`batch` gives each sequence its number of new tokens, or the parents of its new nodes.
 
         `after_layer(layer, q, k, v, expected)` runs inside the step.
         """
-        is_tree = any(isinstance(new, list) for new in batch.values())
-        parents = list(batch.values()) if is_tree else None
-        lengths = [len(new) if is_tree else new for new in batch.values()]
-        s = self.settings
-        heads, kv_heads = s["num_qo_heads"], s["num_kv_heads"]
+        lengths, parents = lengths_and_parents(batch)
         with self.cache.step(list(batch), lengths, parents):
-            shape = s["num_layers"], sum(lengths), heads + 2 * kv_heads, s["head_dim"]
-            qkv = normal(self.rng, shape, self.dtype) if qkv is None else rounded(qkv, self.dtype)
-            q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=2)
-            if "mla" in self.kinds:
-                v = k
-            self._extend(batch, lengths, k, v)
-            for layer in range(s["num_layers"]):
-                scale = sm_scale or s["head_dim"] ** -0.5 / (layer + 1)
+            drawn = self.draw(sum(lengths), qkv)
+            self.extend(batch, drawn)
+            for layer, settings in enumerate(self.layers):
+                scale = sm_scale or settings["head_dim"] ** -0.5 / (layer + 1)
+                q, k, v = self.inputs(layer, drawn)
+                out = self.prepare(layer, q, k, v, scale)()
                 if "mla" in self.kinds:
-                    self._check_mla(layer, batch, lengths, q[layer], k[layer, :, 0], scale)
+                    self._check_mla(layer, batch, lengths, q, scale)
                     continue
-                out = empty(q[layer].shape, self.dtype, self.device)
-                self.cache.attention(layer, self.tensor(qkv[layer]), sm_scale=scale, out=out)
-                expected = self.expected(layer, batch, lengths, q[layer], scale)
+                expected = self.expected(layer, batch, lengths, q, scale, sinks=self.sinks[layer])
                 self.assert_close(out, expected, lengths)
                 if after_layer:
-                    after_layer(layer, q[layer], k[layer], v[layer], expected)
+                    after_layer(layer, q, k, v, expected)
         for seq_id in batch:
-            sequence = self.sequences[seq_id]
-            size, sinks = sequence.window or (len(sequence), 0)
-            if len(sequence) > size:
-                sequence.keep([*range(sinks), *range(len(sequence) - size + sinks, len(sequence))])
+            self.sequences[seq_id].slide()
 
-    def expected(self, layer, seq_ids, lengths, q, sm_scale, keys="all"):
+    def draw(self, tokens, qkv=None):
+        """The q, k and v of all layers, as wide as the cache's own settings."""
+        s = self.settings
+        heads, kv_heads = s["num_qo_heads"], s["num_kv_heads"]
+        shape = s["num_layers"], tokens, heads + 2 * kv_heads, s["head_dim"]
+        qkv = normal(self.rng, shape, self.dtype) if qkv is None else rounded(qkv, self.dtype)
+        q, k, v = np.split(qkv, [heads, heads + kv_heads], axis=2)
+        return q, k, k if "mla" in self.kinds else v
+
+    def inputs(self, layer, drawn):
+        s = self.layers[layer]
+        heads = s["num_qo_heads"], s["num_kv_heads"], s["num_kv_heads"]
+        return [x[layer, :, :n, : s["head_dim"]] for x, n in zip(drawn, heads, strict=True)]
+
+    def prepare(self, layer, q, k, v, sm_scale):
+        """The call that stores a layer, with its tensors ready."""
+        if "mla" in self.kinds:
+            return functools.partial(self.cache.append_mla, layer, self.tensor(k[:, 0]))
+        qkv, sinks = self.tensor(np.concatenate([q, k, v], axis=1)), self.sinks[layer]
+        out = empty(q.shape, self.dtype, self.device)
+        sinks = None if sinks is None else to_tvm(sinks, self.device)
+        attend = self.cache.attention
+        return functools.partial(attend, layer, qkv, sm_scale=sm_scale, out=out, sinks=sinks)
+
+    def extend(self, batch, drawn):
+        """Adds a step's tokens to the model alone."""
+        lengths, parents = lengths_and_parents(batch)
+        k, v = (np.split(x.astype(np.float64), np.cumsum(lengths), axis=1) for x in drawn[1:])
+        for index, seq_id in enumerate(batch):
+            sequence = self.sequences[seq_id]
+            sequence.k = np.concatenate([sequence.k, k[index]], axis=1)
+            sequence.v = np.concatenate([sequence.v, v[index]], axis=1)
+            sequence.tree = sequence.tree + parents[index] if parents else []
+
+    def expected(self, layer, seq_ids, lengths, q, sm_scale, keys="all", sinks=None):
         """`keys` is "all", "past" or "new"."""
-        results = []
+        results, s = [], self.layers[layer]
         for seq_id, rows in zip(seq_ids, np.split(q, np.cumsum(lengths)[:-1]), strict=True):
             sequence = self.sequences[seq_id]
             positions, visible = sequence.layout(len(rows))
             own = positions[-len(rows) :]
-            if self.kinds[layer] == "mha_sliding":
-                visible &= own[:, None] - positions < self.settings["layer_sliding_window_size"]
+            if s.get("window"):
+                visible &= own[:, None] - positions < s["window"]
+            if s.get("chunk"):
+                visible &= own[:, None] // s["chunk"] == positions // s["chunk"]
             if keys != "all":
-                visible &= (np.arange(len(sequence)) < len(sequence) - len(rows)) == (
-                    keys == "past"
-                )
+                is_past = np.arange(len(sequence)) < len(sequence) - len(rows)
+                visible &= is_past == (keys == "past")
+            _, k, v = self.inputs(layer, (sequence.k, sequence.k, sequence.v))
+            k, v = self.rotated(layer, k, positions), v[..., : s.get("v_head_dim")]
+            if s.get("kv_dtype") == FP8 and keys != "new":
+                k_scale = s.get("k_scale", 1)
+                v_scale = s.get("v_scale", k_scale if "mla" in self.kinds else 1)
+                k, v = through_fp8(k, k_scale), through_fp8(v, v_scale)
             results.append(
                 reference.attention(
                     self.rotated(layer, rows, own),
-                    self.rotated(layer, sequence.k[layer], positions),
-                    sequence.v[layer, ..., : self.settings.get("v_head_dim")],
-                    sm_scale=sm_scale,
-                    soft_cap=self.settings.get("soft_cap"),
+                    k,
+                    v,
+                    sm_scale=sm_scale * s.get("attn_score_scaling_factor", 1),
+                    soft_cap=s.get("soft_cap"),
+                    sinks=sinks,
                     mask=visible,
                 )
             )
         return reference.concatenate(results)
 
     def rotated(self, layer, x, positions):
-        s = self.settings
+        s = self.layers[layer]
         if s.get("rope_mode", "none") == "none":
             return x
-        theta, scale = s.get("rope_theta", 1e4), s.get("rope_scale", 1.0)
-        scaling = s.get("rope_scaling")
-        own_rope = "sliding_rope_theta" in s or "sliding_rope_scale" in s
-        if self.kinds[layer] == "mha_sliding" and own_rope:
-            theta, scale = s.get("sliding_rope_theta", theta), s.get("sliding_rope_scale", 1.0)
-            scaling = None
         return reference.rope(
             x,
             positions,
             rotary_dim=s.get("rotary_dim"),
-            theta=theta,
-            position_scale=scale,
-            scaling=scaling,
+            theta=s.get("rope_theta", 1e4),
+            position_scale=s.get("rope_scale", 1.0),
+            scaling=s.get("rope_scaling"),
             length=s.get("rope_scaling_length", s["max_total_seq_len"]),
         )
 
@@ -257,8 +314,8 @@ class CheckedCache:
             import torch
 
             torch.cuda.synchronize()
-        # Up to three partial results are stored and merged.
-        roundings = 2 + (self.settings.get("rope_mode", "none") != "none")
+        # Partial results are stored and merged: of a shared prefix, and on TVM's manager.
+        roundings = 2 + any(layer.get("rope_mode", "none") != "none" for layer in self.layers)
         starts = np.cumsum([0, *lengths])
         reference.assert_attention_close(
             out, expected, self.dtype, lse=lse, roundings=roundings, q_indptr=starts
@@ -269,7 +326,8 @@ class CheckedCache:
 
     def poison_free_pages(self):
         self.cache.add(SCRATCH_ID)
-        self._append_nan(SCRATCH_ID, self.cache.free_pages * self.settings["page_size"])
+        with contextlib.suppress(ropewalk.CacheFullError):  # a sliding pool may fill first
+            self._append_nan(SCRATCH_ID, self.cache.free_pages * self.settings["page_size"])
         self.cache.remove(SCRATCH_ID)
 
     def poison_last_page(self, seq_id):
@@ -291,42 +349,49 @@ class CheckedCache:
         assert self.cache.free_pages == self.total_pages
         assert builtin("empty")(self.cache.raw)
 
-    def _extend(self, batch, lengths, k, v):
-        for (seq_id, new), end, length in zip(
-            batch.items(), np.cumsum(lengths), lengths, strict=True
-        ):
-            sequence = self.sequences[seq_id]
-            rows = slice(end - length, end)
-            sequence.k = np.concatenate([sequence.k, k[:, rows].astype(np.float64)], axis=1)
-            sequence.v = np.concatenate([sequence.v, v[:, rows].astype(np.float64)], axis=1)
-            sequence.tree = sequence.tree + new if isinstance(new, list) else []
+    def _layer_settings(self, layer):
+        s = dict(self.settings)
+        if self.kinds[layer] == "mha_sliding":
+            s["window"] = s["layer_sliding_window_size"]
+            if "sliding_rope_theta" in s or "sliding_rope_scale" in s:
+                s["rope_theta"] = s.get("sliding_rope_theta", s.get("rope_theta", 1e4))
+                s |= {"rope_scale": s.get("sliding_rope_scale", 1.0), "rope_scaling": None}
+        return s | (s["layers"][layer] if "layers" in s else {})
 
-    def _check_mla(self, layer, batch, lengths, q, kv, sm_scale):
-        self.cache.append_mla(layer, self.tensor(kv))
-        is_decode = max(lengths) == 1
-        if not is_decode and [len(self.sequences[seq_id]) for seq_id in batch] == lengths:
+    def _check_mla(self, layer, batch, lengths, q, sm_scale):
+        sequences = [self.sequences[seq_id] for seq_id in batch]
+        grows = any(len(s.tree) > length for s, length in zip(sequences, lengths, strict=True))
+        keys = "all" if grows or max(lengths) == 1 else "past"
+        is_first = keys == "past" and list(map(len, sequences)) == lengths
+        if is_first and self.settings.get("manager") == "tvm":  # which writes nothing then
             return
         out = empty((*q.shape[:2], self.settings["v_head_dim"]), self.dtype, self.device)
         lse = empty(q.shape[:2], "float32", self.device)
         builtin("cross_attention")(self.cache.raw, layer, sm_scale, self.tensor(q), out, lse)
-        expected = self.expected(layer, batch, lengths, q, sm_scale, "all" if is_decode else "past")
-        self.assert_close(out, expected, lengths, lse)
+        self.assert_close(
+            out, self.expected(layer, batch, lengths, q, sm_scale, keys), lengths, lse
+        )
 
     def _append_nan(self, seq_id, count):
         s = self.settings
         for done in range(0, count, s["prefill_chunk_size"]):
             tokens = min(s["prefill_chunk_size"], count - done)
-            shape = tokens, s["num_qo_heads"] + 2 * s["num_kv_heads"], s["head_dim"]
+            shape = s["num_layers"], tokens, s["num_qo_heads"] + 2 * s["num_kv_heads"]
+            drawn = self.draw(tokens, np.full((*shape, s["head_dim"]), np.nan))
             with self.cache.step([seq_id], [tokens]):
-                if "mla" in self.kinds:
-                    latent = empty(shape[::2], self.dtype, self.device)
-                    for layer in range(s["num_layers"]):
-                        self.cache.append_mla(layer, latent)
-                    continue
-                qkv = empty(shape, self.dtype, self.device)
-                out = empty((tokens, s["num_qo_heads"], s["head_dim"]), self.dtype, self.device)
                 for layer in range(s["num_layers"]):
-                    self.cache.attention(layer, qkv, sm_scale=1.0, out=out)
+                    self.prepare(layer, *self.inputs(layer, drawn), 1.0)()
+
+
+def lengths_and_parents(batch):
+    if any(isinstance(new, list) for new in batch.values()):
+        return [len(new) for new in batch.values()], list(batch.values())
+    return list(batch.values()), None
+
+
+def through_fp8(values, scale):
+    """Exact for unrotated values and a scale that is a power of two."""
+    return rounded(values / scale, FP8).astype(np.float64) * scale
 
 
 def random_tree(rng, size, first=0):

@@ -2,15 +2,15 @@
 #include <stdexcept>
 #include <string>
 
-#include "tvm_wrapper/cache/slots.h"
+#include "tvm_wrapper/rope_scaling.h"
+#include "tvm_wrapper/slots/slots.h"
 
-namespace ropewalk::cache {
+namespace ropewalk::slots {
 namespace {
 
 using adapter::Call;
 using adapter::Layout;
 using adapter::Signature;
-using Keys = SlotOptions::Keys;
 
 #define ROPEWALK_QUERIES "q: real[T,Hq,D], q_indptr: index[B+1], "
 #define ROPEWALK_RAGGED_KEYS \
@@ -19,6 +19,31 @@ using Keys = SlotOptions::Keys;
   "pages: real[P,2,Hkv,S,D], page_indptr: index[B+1], page_indices: index[N], " \
   "length_info: index[B]|[3,B], k_pos0: index[B], "
 #define ROPEWALK_OPTIONS "inline_rope: bool, rope_scale: float, rope_theta: float, sm_scale: float"
+
+constexpr int32_t kLayerWindow = 1024;  // TVM's default
+
+struct InlineRope {
+  bool on = false;
+  double scale = 1;
+  double theta = 1e4;
+};
+
+void Attend(const SlotSettings& settings, AttentionParams& p, InlineRope rope,
+            const ops::Device& device) {
+  p.soft_cap = settings.soft_cap;
+  p.sm_scale *= static_cast<float>(settings.score_factor);
+  if (!rope.on) return ops::Run(p, device);
+  if (p.mask.tree_indptr) {
+    throw std::invalid_argument("inline_rope is 1, expected 0: a tree's keys have no positions");
+  }
+  const auto frequencies =
+      settings.frequencies
+          ? settings.frequencies
+          : FrequenciesFor(
+                {.head_dim = p.qk_dim, .theta = rope.theta, .position_scale = rope.scale});
+  p.rotation = frequencies->rotation();
+  ops::Run(p, device);
+}
 
 // Everything but the keys.
 template <const Signature& kSignature>
@@ -79,7 +104,7 @@ constexpr Signature kRagged("ragged", ROPEWALK_QUERIES ROPEWALK_RAGGED_KEYS
                             "k_pos0: index[B], out: mut real[T,Hq,Dv], lse: mut float32[T,Hq], "
                             "causal: bool, " ROPEWALK_OPTIONS);
 
-void Ragged(SlotRunner& runner, const Call<kRagged>& call, const void* __restrict__ q,
+void Ragged(const SlotSettings& settings, const Call<kRagged>& call, const void* __restrict__ q,
             Indices q_indptr, const void* __restrict__ k, const void* __restrict__ v,
             Indices kv_indptr, Indices q_pos, Indices k_pos0, void* __restrict__ out,
             float* __restrict__ lse, bool causal, bool inline_rope, double rope_scale,
@@ -87,8 +112,8 @@ void Ragged(SlotRunner& runner, const Call<kRagged>& call, const void* __restric
   AttentionParams p = QueriesOf(call, q, q_indptr, out, lse, sm_scale);
   SetRaggedKeys(p, call, k, v, kv_indptr);
   p.positions = {q_pos, k_pos0};
-  runner.Attend(p, {Keys::kRagged, false, causal, inline_rope, rope_scale, rope_theta},
-                call.device());
+  p.mask.causal = causal;
+  Attend(settings, p, {inline_rope, rope_scale, rope_theta}, call.device());
 }
 
 constexpr Signature kTreeRagged(
@@ -96,17 +121,16 @@ constexpr Signature kTreeRagged(
     "tree_indptr: index[B+1], tree: index[M,2], "
     "out: mut real[T,Hq,Dv], lse: mut float32[T,Hq], " ROPEWALK_OPTIONS);
 
-void TreeRagged(SlotRunner& runner, const Call<kTreeRagged>& call, const void* __restrict__ q,
-                Indices q_indptr, const void* __restrict__ k, const void* __restrict__ v,
-                Indices kv_indptr, Indices q_pos, Indices tree_indptr, const Layout& tree,
-                void* __restrict__ out, float* __restrict__ lse, bool inline_rope,
-                double rope_scale, double rope_theta, double sm_scale) {
+void TreeRagged(const SlotSettings& settings, const Call<kTreeRagged>& call,
+                const void* __restrict__ q, Indices q_indptr, const void* __restrict__ k,
+                const void* __restrict__ v, Indices kv_indptr, Indices q_pos, Indices tree_indptr,
+                const Layout& tree, void* __restrict__ out, float* __restrict__ lse,
+                bool inline_rope, double rope_scale, double rope_theta, double sm_scale) {
   AttentionParams p = QueriesOf(call, q, q_indptr, out, lse, sm_scale);
   SetRaggedKeys(p, call, k, v, kv_indptr);
   SetTree(p, tree_indptr, tree);
   p.positions.queries = q_pos;
-  runner.Attend(p, {Keys::kRagged, false, false, inline_rope, rope_scale, rope_theta},
-                call.device());
+  Attend(settings, p, {inline_rope, rope_scale, rope_theta}, call.device());
 }
 
 constexpr char kPrefillText[] = ROPEWALK_QUERIES ROPEWALK_PAGED_KEYS
@@ -116,7 +140,7 @@ constexpr Signature kPrefill("prefill", kPrefillText);
 constexpr Signature kPrefillSw("prefill_sw", kPrefillText);
 
 template <const Signature& kSignature>
-void Prefill(SlotRunner& runner, const Call<kSignature>& call, const void* __restrict__ q,
+void Prefill(const SlotSettings& settings, const Call<kSignature>& call, const void* __restrict__ q,
              Indices q_indptr, const void* __restrict__ pages, Indices page_indptr,
              Indices page_indices, const Layout& /*length_info*/, Indices k_pos0, Indices q_pos,
              void* __restrict__ out, float* __restrict__ lse, bool causal, bool inline_rope,
@@ -124,9 +148,14 @@ void Prefill(SlotRunner& runner, const Call<kSignature>& call, const void* __res
   AttentionParams p = QueriesOf(call, q, q_indptr, out, lse, sm_scale);
   SetPagedKeys(p, call, pages, page_indptr, page_indices);
   p.positions = {q_pos, k_pos0};
-  const bool window_slot = &kSignature == &kPrefillSw;
-  runner.Attend(p, {Keys::kPaged, window_slot, causal, inline_rope, rope_scale, rope_theta},
-                call.device());
+  if (&kSignature == &kPrefillSw && causal) {
+    // Here TVM's flag says that the keys are the window of a layer, just before the queries.
+    p.mask = {.window = kLayerWindow, .by_position = true};
+    p.positions = {.queries = q_pos, .keys_include_queries = false};
+  } else {
+    p.mask.causal = causal;
+  }
+  Attend(settings, p, {inline_rope, rope_scale, rope_theta}, call.device());
 }
 
 constexpr char kDecodeText[] =
@@ -136,7 +165,7 @@ constexpr Signature kDecode("decode", kDecodeText);
 constexpr Signature kDecodeSw("decode_sw", kDecodeText);
 
 template <const Signature& kSignature>
-void Decode(SlotRunner& runner, const Call<kSignature>& call, const void* __restrict__ q,
+void Decode(const SlotSettings& settings, const Call<kSignature>& call, const void* __restrict__ q,
             const void* __restrict__ pages, Indices page_indptr, Indices page_indices,
             const Layout& /*length_info*/, Indices k_pos0, Indices q_pos, void* __restrict__ out,
             float* __restrict__ lse, bool inline_rope, double rope_scale, double rope_theta,
@@ -144,9 +173,7 @@ void Decode(SlotRunner& runner, const Call<kSignature>& call, const void* __rest
   AttentionParams p = QueriesOf(call, q, {}, out, lse, sm_scale);
   SetPagedKeys(p, call, pages, page_indptr, page_indices);
   p.positions = {q_pos, k_pos0};
-  const bool window_slot = &kSignature == &kDecodeSw;
-  runner.Attend(p, {Keys::kPaged, window_slot, false, inline_rope, rope_scale, rope_theta},
-                call.device());
+  Attend(settings, p, {inline_rope, rope_scale, rope_theta}, call.device());
 }
 
 constexpr Signature kTreePaged(
@@ -154,17 +181,17 @@ constexpr Signature kTreePaged(
     "q_pos: index[T], out: mut real[T,Hq,D], lse: mut float32[T,Hq], " ROPEWALK_OPTIONS
     ", tree_indptr: index[B+1], tree: index[M,2]");
 
-void TreePaged(SlotRunner& runner, const Call<kTreePaged>& call, const void* __restrict__ q,
-               Indices q_indptr, const void* __restrict__ pages, Indices page_indptr,
-               Indices page_indices, const Layout& /*length_info*/, Indices k_pos0, Indices q_pos,
-               void* __restrict__ out, float* __restrict__ lse, bool inline_rope, double rope_scale,
-               double rope_theta, double sm_scale, Indices tree_indptr, const Layout& tree) {
+void TreePaged(const SlotSettings& settings, const Call<kTreePaged>& call,
+               const void* __restrict__ q, Indices q_indptr, const void* __restrict__ pages,
+               Indices page_indptr, Indices page_indices, const Layout& /*length_info*/,
+               Indices k_pos0, Indices q_pos, void* __restrict__ out, float* __restrict__ lse,
+               bool inline_rope, double rope_scale, double rope_theta, double sm_scale,
+               Indices tree_indptr, const Layout& tree) {
   AttentionParams p = QueriesOf(call, q, q_indptr, out, lse, sm_scale);
   SetPagedKeys(p, call, pages, page_indptr, page_indices);
   SetTree(p, tree_indptr, tree);
   p.positions = {q_pos, k_pos0};
-  runner.Attend(p, {Keys::kPaged, false, false, inline_rope, rope_scale, rope_theta},
-                call.device());
+  Attend(settings, p, {inline_rope, rope_scale, rope_theta}, call.device());
 }
 
 constexpr Signature kMla("mla", ROPEWALK_QUERIES
@@ -172,10 +199,10 @@ constexpr Signature kMla("mla", ROPEWALK_QUERIES
                          "length_info: index[B], out: mut real[T,Hq,Dv], lse: mut float32[T,Hq], "
                          "causal: bool, sm_scale: float");
 
-void Mla(SlotRunner& runner, const Call<kMla>& call, const void* __restrict__ q, Indices q_indptr,
-         const void* __restrict__ pages, Indices page_indptr, Indices page_indices,
-         Indices /*length_info*/, void* __restrict__ out, float* __restrict__ lse, bool causal,
-         double sm_scale) {
+void Mla(const SlotSettings& settings, const Call<kMla>& call, const void* __restrict__ q,
+         Indices q_indptr, const void* __restrict__ pages, Indices page_indptr,
+         Indices page_indices, Indices /*length_info*/, void* __restrict__ out,
+         float* __restrict__ lse, bool causal, double sm_scale) {
   AttentionParams p = QueriesOf(call, q, q_indptr, out, lse, sm_scale);
   if (p.v_dim > p.qk_dim) {
     throw std::invalid_argument("out has " + std::to_string(p.v_dim) +
@@ -183,14 +210,15 @@ void Mla(SlotRunner& runner, const Call<kMla>& call, const void* __restrict__ q,
                                 " of pages");
   }
   SetPagedKeys(p, call, pages, page_indptr, page_indices);
-  runner.Attend(p, {.keys = Keys::kLatent, .causal = causal}, call.device());
+  p.mask.causal = causal;
+  Attend(settings, p, {}, call.device());
 }
 
 constexpr Signature kMerge("merge",
                            "out: mut real[T,H,D], lse: mut float32[T,H], other: real[T,H,D], "
                            "other_lse: float32[T,H]");
 
-void Merge(SlotRunner& runner, const Call<kMerge>& call, void* __restrict__ out,
+void Merge(const SlotSettings&, const Call<kMerge>& call, void* __restrict__ out,
            float* __restrict__ lse, const void* __restrict__ other,
            const float* __restrict__ other_lse) {
   const MergeParams p{.dtype = call["out"].dtype,
@@ -203,21 +231,21 @@ void Merge(SlotRunner& runner, const Call<kMerge>& call, void* __restrict__ out,
                       .b_lse = call["other_lse"].AsRows(other_lse),
                       .out = call["out"].AsRows(out),
                       .out_lse = call["lse"].AsRows(lse)};
-  runner.Merge(p, call.device());
+  ops::Run(p, call.device());
 }
 
 }  // namespace
 
-void SlotBinder::BindAttentionSlots(Slots& slots) const {
-  slots.ragged = Bind<kRagged>(Ragged);
-  slots.tree_ragged = Bind<kTreeRagged>(TreeRagged);
-  slots.prefill = Bind<kPrefill>(Prefill<kPrefill>);
-  slots.prefill_sw = Bind<kPrefillSw>(Prefill<kPrefillSw>);
-  slots.decode = Bind<kDecode>(Decode<kDecode>);
-  slots.decode_sw = Bind<kDecodeSw>(Decode<kDecodeSw>);
-  slots.tree_paged = Bind<kTreePaged>(TreePaged);
-  slots.mla = Bind<kMla>(Mla);
-  slots.merge = Bind<kMerge>(Merge);
+void Slots::BindAttentionSlots() {
+  Bind<kRagged>(Ragged);
+  Bind<kTreeRagged>(TreeRagged);
+  Bind<kPrefill>(Prefill<kPrefill>);
+  Bind<kPrefillSw>(Prefill<kPrefillSw>);
+  Bind<kDecode>(Decode<kDecode>);
+  Bind<kDecodeSw>(Decode<kDecodeSw>);
+  Bind<kTreePaged>(TreePaged);
+  Bind<kMla>(Mla);
+  Bind<kMerge>(Merge);
 }
 
-}  // namespace ropewalk::cache
+}  // namespace ropewalk::slots

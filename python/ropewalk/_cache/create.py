@@ -1,4 +1,4 @@
-"""Creates TVM's paged KV cache, with ropewalk's kernels in its slots."""
+"""Creates a paged KV cache."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,18 @@ from typing import Any, Literal
 
 import tvm_ffi
 
-from . import _cache_settings, _library
+from .. import _library
+from . import settings
 
 _NAME = "ropewalk.create_paged_kv_cache"
 _DTYPES = ("float16", "bfloat16", "float32")
+_SIZES = (
+    "max_batch_size",
+    "max_total_seq_len",
+    "prefill_chunk_size",
+    "page_size",
+    "support_sliding_window",
+)
 
 
 def create_paged_kv_cache(
@@ -39,10 +47,17 @@ def create_paged_kv_cache(
     v_head_dim: int | None = None,
     mla_original_qk_head_dim: int | None = None,
     mla_original_v_head_dim: int | None = None,
+    layers: Sequence[Mapping[str, Any]] | None = None,
+    window: int | None = None,
+    chunk: int | None = None,
+    attn_score_scaling_factor: float | None = None,
+    kv_dtype: str | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    free_sliding_pages: bool = False,
+    manager: Literal["ropewalk", "tvm"] | None = None,
 ) -> tvm_ffi.Object:
-    """Returns TVM's own cache object, for the ``vm.builtin.*`` calls or for `KVCache`.
-
-    It needs no compiler. On CUDA the cache runs on the stream that is current in TVM now.
+    """Returns a cache for TVM's ``vm.builtin.*`` calls or for `KVCache`. It needs no compiler.
 
     Args:
         device: "cpu", "cuda", "cuda:1" or a TVM device.
@@ -65,39 +80,29 @@ def create_paged_kv_cache(
         v_head_dim: For MLA, the latent size. `head_dim` adds the RoPE part to it.
         mla_original_qk_head_dim: For MLA, the size of the uncompressed q and k in self-attention.
         mla_original_v_head_dim: Likewise for v.
+        layers: A dict for each layer, whose keys override `num_qo_heads`, `num_kv_heads`,
+            `head_dim`, `rope_mode`, `rope_theta`, `rotary_dim`, `rope_scaling`, `soft_cap`,
+            `attn_score_scaling_factor`, `k_scale`, `v_scale`, `window` and `chunk`.
+        window: A token sees this many keys, itself included.
+        chunk: A token sees only its own block of this many positions.
+        attn_score_scaling_factor: Multiplies the softmax scale of every call.
+        kv_dtype: "float8_e4m3fn" halves the pages.
+        k_scale: FP8 pages hold the keys divided by this.
+        v_scale: Likewise for the values.
+        free_sliding_pages: Frees the pages that a layer's window or chunk has left behind.
+        manager: "tvm" has TVM's own cache manage the pages, with our kernels in its slots.
     """
+    keywords = dict(locals())
     import tvm
 
-    settings = _cache_settings.encode(
-        num_layers=num_layers,
-        num_qo_heads=num_qo_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
-        rope_mode=rope_mode,
-        rope_theta=rope_theta,
-        rope_scale=rope_scale,
-        rotary_dim=rotary_dim,
-        rope_scaling=rope_scaling,
-        rope_scaling_length=rope_scaling_length,
-        attn_kind=attn_kind,
-        layer_sliding_window_size=layer_sliding_window_size,
-        sliding_rope_theta=sliding_rope_theta,
-        sliding_rope_scale=sliding_rope_scale,
-        soft_cap=soft_cap,
-        v_head_dim=v_head_dim,
-        mla_original_qk_head_dim=mla_original_qk_head_dim,
-        mla_original_v_head_dim=mla_original_v_head_dim,
-    )
-    sizes = _shape(
-        max_batch_size=max_batch_size,
-        max_total_seq_len=max_total_seq_len,
-        prefill_chunk_size=prefill_chunk_size,
-        page_size=page_size,
-        support_sliding_window=support_sliding_window,
-    )
+    del keywords["dtype"], keywords["device"]
+    sizes = _shape(**{name: keywords.pop(name) for name in _SIZES})
+    text = settings.encode(**keywords)
     stages = _shape(first_layer=0, num_layers=num_layers)
-    example = tvm.runtime.empty((), _dtype_name(dtype), _tvm_device(device))
-    return _library.function("create_paged_kv_cache")(sizes, stages, settings, example, None)
+    if settings.dtype_name(dtype) not in _DTYPES:
+        raise ValueError(f"{_NAME}: dtype is {dtype!r}, expected one of {', '.join(_DTYPES)}")
+    example = tvm.runtime.empty((), settings.dtype_name(dtype), _tvm_device(device))
+    return _library.function("create_paged_kv_cache")(sizes, stages, text, example, None)
 
 
 def _shape(**values: int) -> tvm_ffi.Shape:
@@ -107,13 +112,6 @@ def _shape(**values: int) -> tvm_ffi.Shape:
         if abs(value) >= 2**63:
             raise ValueError(f"{_NAME}: {name} is {value}, expected a 64-bit integer")
     return tvm_ffi.Shape(tuple(int(operator.index(value)) for value in values.values()))
-
-
-def _dtype_name(dtype: Any) -> str:
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ValueError(f"{_NAME}: dtype is {dtype!r}, expected one of {', '.join(_DTYPES)}")
-    return name
 
 
 def _tvm_device(device: Any) -> tvm_ffi.Device:

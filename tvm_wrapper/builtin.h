@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace ropewalk::cache {
+namespace ropewalk {
 
 inline tvm::ffi::Function TvmFunction(const std::string& name) {
   if (auto function = tvm::ffi::Function::GetGlobal(name)) return *std::move(function);
@@ -17,4 +17,4 @@ inline tvm::ffi::Function Builtin(const std::string& name) {
   return TvmFunction("vm.builtin." + name);
 }
 
-}  // namespace ropewalk::cache
+}  // namespace ropewalk

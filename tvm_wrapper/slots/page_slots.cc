@@ -2,9 +2,10 @@
 #include <stdexcept>
 #include <string>
 
-#include "tvm_wrapper/cache/slots.h"
+#include "tvm_wrapper/rope_scaling.h"
+#include "tvm_wrapper/slots/slots.h"
 
-namespace ropewalk::cache {
+namespace ropewalk::slots {
 namespace {
 
 using adapter::Call;
@@ -16,9 +17,9 @@ constexpr Signature kSplitRotary(
     "qkv: real[T,Hq+2*Hkv,D], q_pos: index[T], q: mut real[T,Hq,D], k: mut real[T,Hkv,D], "
     "v: mut real[T,Hkv,D], apply: bool");
 
-void SplitRotary(SlotRunner& runner, const Call<kSplitRotary>& call, const void* __restrict__ qkv,
-                 Indices q_pos, void* __restrict__ q, void* __restrict__ k, void* __restrict__ v,
-                 bool apply) {
+void SplitRotary(const SlotSettings& settings, const Call<kSplitRotary>& call,
+                 const void* __restrict__ qkv, Indices q_pos, void* __restrict__ q,
+                 void* __restrict__ k, void* __restrict__ v, bool apply) {
   const Layout& fused = call["qkv"];
   RopeParams p;
   p.dtype = fused.dtype;
@@ -33,7 +34,11 @@ void SplitRotary(SlotRunner& runner, const Call<kSplitRotary>& call, const void*
   p.k_out = call["k"].AsRows(k);
   p.v_out = call["v"].AsRows(v);
   p.positions = q_pos;
-  runner.SplitRotary(p, apply, call.device());
+  if (!apply) return ops::Run(p, call.device());
+  const auto frequencies =
+      settings.frequencies ? settings.frequencies : FrequenciesFor({.head_dim = p.head_dim});
+  p.rotation = frequencies->rotation();
+  ops::Run(p, call.device());
 }
 
 // Stores k alone.
@@ -58,22 +63,22 @@ constexpr Signature kAppend(
     "append",
     "pages: mut real[P,2,Hkv,S,D], k: real[T,Hkv,D], v: real[T,Hkv,D], position_map: index[T]");
 
-void Append(SlotRunner& runner, const Call<kAppend>& call, void* __restrict__ pages,
+void Append(const SlotSettings&, const Call<kAppend>& call, void* __restrict__ pages,
             const void* __restrict__ k, const void* __restrict__ v, Indices position_map) {
   RopeParams p = CacheWriteOf(call, pages, call["k"].AsRows(k), position_map);
   p.num_kv_heads = call.Size("Hkv");
   p.v = call["v"].AsRows(v);
   p.cache.v = call["pages"].AsPages(pages, 1);
-  runner.Append(p, call.device());
+  ops::Run(p, call.device());
 }
 
 constexpr Signature kAppendMla("append_mla",
                                "pages: mut real[P,S,D], kv: real[T,D], position_map: index[T]");
 
-void AppendMla(SlotRunner& runner, const Call<kAppendMla>& call, void* __restrict__ pages,
+void AppendMla(const SlotSettings&, const Call<kAppendMla>& call, void* __restrict__ pages,
                const void* __restrict__ kv, Indices position_map) {
   const Rows<const void> rows{kv, call["kv"].strides[0], call.Size("D")};
-  runner.Append(CacheWriteOf(call, pages, rows, position_map), call.device());
+  ops::Run(CacheWriteOf(call, pages, rows, position_map), call.device());
 }
 
 // The K (0) or V (1) half of [P,2,Hkv,S,D], or all of MLA's [P,S,D].
@@ -108,13 +113,13 @@ constexpr Signature kCopyPage(
     "copy_page",
     "pages: mut real[P,2,Hkv,S,D]|[P,S,D], source_page: int, target_page: int, count: int");
 
-void CopyPage(SlotRunner& runner, const Call<kCopyPage>& call, void* __restrict__ pages,
+void CopyPage(const SlotSettings& settings, const Call<kCopyPage>& call, void* __restrict__ pages,
               int64_t source_page, int64_t target_page, int64_t count) {
   const CopyPageParams p{.pool = WholePool(call["pages"], pages),
                          .source_page = IndexBelow("source_page", source_page, call.Size("P")),
                          .target_page = IndexBelow("target_page", target_page, call.Size("P")),
                          .count = IndexBelow("count", count, int64_t{call.Size("S")} + 1)};
-  runner.BeforeMove(pages, call.device());
+  if (settings.compute_stream) ops::OrderAfter(call.device(), *settings.compute_stream);
   ops::Run(p, call.device());
 }
 
@@ -122,13 +127,13 @@ void CopyPage(SlotRunner& runner, const Call<kCopyPage>& call, void* __restrict_
 constexpr Signature kCompact(
     "compact", "pages: mut real[P,2,Hkv,S,D], indptr: index[B+1], moves: index[2,N], batch: int");
 
-void Compact(SlotRunner& runner, const Call<kCompact>& call, void* __restrict__ pages,
+void Compact(const SlotSettings& settings, const Call<kCompact>& call, void* __restrict__ pages,
              Indices indptr, const Layout& moves, int64_t /*batch*/) {
   const MoveSlotsParams p{.pool = WholePool(call["pages"], pages),
                           .indptr = indptr,
                           .sources = moves.Row(0),
                           .targets = moves.Row(1)};
-  runner.BeforeMove(pages, call.device());
+  if (settings.compute_stream) ops::OrderAfter(call.device(), *settings.compute_stream);
   ops::Run(p, call.device());
 }
 
@@ -144,9 +149,8 @@ constexpr Signature kDebugGetKv("debug_get_kv",
                                 "pages: real[P,2,Hkv,S,D], position_map: index[N], "
                                 "k: mut real[L,N,Hkv,D], v: mut real[L,N,Hkv,D], layer: int");
 
-void DebugGetKv(SlotRunner& runner, const Call<kDebugGetKv>& call, const void* __restrict__ pages,
+void DebugGetKv(const SlotSettings&, const Call<kDebugGetKv>& call, const void* __restrict__ pages,
                 Indices position_map, void* __restrict__ k, void* __restrict__ v, int64_t layer) {
-  runner.BeforeGather(call.device());
   Gather(HalfOf(call["pages"], pages, 0), position_map, call["k"], k, layer, call.device());
   Gather(HalfOf(call["pages"], pages, 1), position_map, call["v"], v, layer, call.device());
 }
@@ -155,23 +159,24 @@ constexpr Signature kDebugGetKvMla(
     "debug_get_kv_mla",
     "pages: real[P,S,D], position_map: index[N], kv: mut real[L,N,D], layer: int");
 
-void DebugGetKvMla(SlotRunner& runner, const Call<kDebugGetKvMla>& call,
+void DebugGetKvMla(const SlotSettings&, const Call<kDebugGetKvMla>& call,
                    const void* __restrict__ pages, Indices position_map, void* __restrict__ kv,
                    int64_t layer) {
-  runner.BeforeGather(call.device());
   Gather(HalfOf(call["pages"], pages, 0), position_map, call["kv"], kv, layer, call.device());
 }
 
+TVM_FFI_STATIC_INIT_BLOCK() { Slots(std::make_shared<SlotSettings>(), /*global=*/true); }
+
 }  // namespace
 
-void SlotBinder::BindPageSlots(Slots& slots) const {
-  slots.split_rotary = Bind<kSplitRotary>(SplitRotary);
-  slots.append = Bind<kAppend>(Append);
-  slots.append_mla = Bind<kAppendMla>(AppendMla);
-  slots.copy_page = Bind<kCopyPage>(CopyPage);
-  slots.compact = Bind<kCompact>(Compact);
-  slots.debug_get_kv = Bind<kDebugGetKv>(DebugGetKv);
-  slots.debug_get_kv_mla = Bind<kDebugGetKvMla>(DebugGetKvMla);
+void Slots::BindPageSlots() {
+  Bind<kSplitRotary>(SplitRotary);
+  Bind<kAppend>(Append);
+  Bind<kAppendMla>(AppendMla);
+  Bind<kCopyPage>(CopyPage);
+  Bind<kCompact>(Compact);
+  Bind<kDebugGetKv>(DebugGetKv);
+  Bind<kDebugGetKvMla>(DebugGetKvMla);
 }
 
-}  // namespace ropewalk::cache
+}  // namespace ropewalk::slots

@@ -1,0 +1,1 @@
+"""The paged KV cache: its settings, its creation and its handle."""

@@ -1,0 +1,88 @@
+// A layer's calls as global functions. On TVM's own cache they pass on to its builtins.
+#include "ropewalk/ops/refuse.h"
+#include "tvm_wrapper/adapter/bind.h"
+#include "tvm_wrapper/builtin.h"
+#include "tvm_wrapper/kv_cache/interface.h"
+#include "tvm_wrapper/kv_cache/tvm_cache.h"
+
+namespace ropewalk::kv_cache {
+namespace {
+
+using adapter::Call;
+using adapter::Signature;
+using tvm::ffi::AnyView;
+
+template <const Signature& kSignature, class... Tensors>
+void CallBuiltin(AnyView cache, int64_t layer, double sm_scale, const Tensors&... tensors) {
+  DescriptionOfTvmCache(kSignature.function, cache);
+  Builtin("attention_kv_cache_" + std::string(kSignature.function))(cache, layer, sm_scale,
+                                                                    tensors...);
+}
+
+constexpr Signature kFused("attention_with_fused_qkv",
+                           "cache: any, layer: int, sm_scale: float, qkv: real[T,Hq+2*Hkv,D], "
+                           "sinks: float32[Hq]?, out: mut real[T,Hq,D]");
+
+void Fused(const Call<kFused>& call, AnyView cache, int64_t layer, double sm_scale,
+           const void* __restrict__, const float* __restrict__ sinks, void* __restrict__) {
+  if (PagedCache* own = PagedCacheOf(cache)) {
+    return own->Attend({layer, sm_scale, call.device()}, call["qkv"], call["sinks"], call["out"]);
+  }
+  if (sinks) ops::Refuse("sinks is a tensor, which manager=\"tvm\" cannot serve");
+  CallBuiltin<kFused>(cache, layer, sm_scale, call.Hold("qkv"), call.Hold("out"));
+}
+
+constexpr Signature kSelfAttention(
+    "self_attention",
+    "cache: any, layer: int, sm_scale: float, q: real[T,Hq,D], k: real[T,Hkv,D], "
+    "v: real[T,Hkv,Dv], out: mut real[T,Hq,Dv], lse: mut float32[T,Hq]");
+
+void SelfAttention(const Call<kSelfAttention>& call, AnyView cache, int64_t layer, double sm_scale,
+                   const void* __restrict__, const void* __restrict__, const void* __restrict__,
+                   void* __restrict__, float* __restrict__) {
+  if (PagedCache* own = PagedCacheOf(cache)) {
+    return own->AttendNew({layer, sm_scale, call.device()}, call["q"], call["k"], call["v"],
+                          call["out"], call["lse"]);
+  }
+  CallBuiltin<kSelfAttention>(cache, layer, sm_scale, call.Hold("q"), call.Hold("k"),
+                              call.Hold("v"), call.Hold("out"), call.Hold("lse"));
+}
+
+constexpr Signature kCrossAttention("cross_attention",
+                                    "cache: any, layer: int, sm_scale: float, q: real[T,Hq,D], "
+                                    "out: mut real[T,Hq,Dv], lse: mut float32[T,Hq]");
+
+void CrossAttention(const Call<kCrossAttention>& call, AnyView cache, int64_t layer,
+                    double sm_scale, const void* __restrict__, void* __restrict__,
+                    float* __restrict__) {
+  if (PagedCache* own = PagedCacheOf(cache)) {
+    return own->AttendPast({layer, sm_scale, call.device()}, call["q"], call["out"], call["lse"]);
+  }
+  CallBuiltin<kCrossAttention>(cache, layer, sm_scale, call.Hold("q"), call.Hold("out"),
+                               call.Hold("lse"));
+}
+
+constexpr Signature kSharedKv("attention_with_shared_kv",
+                              "cache: any, layer: int, sm_scale: float, q: real[T,Hq,D], "
+                              "k: real[T,Hkv,D], v: real[T,Hkv,D], out: mut real[T,Hq,D]");
+
+// Our pages already hold `k` and `v`.
+void SharedKv(const Call<kSharedKv>& call, AnyView cache, int64_t layer, double sm_scale,
+              const void* __restrict__, const void* __restrict__, const void* __restrict__,
+              void* __restrict__) {
+  if (PagedCache* own = PagedCacheOf(cache)) {
+    return own->AttendShared({layer, sm_scale, call.device()}, call["q"], call["out"]);
+  }
+  CallBuiltin<kSharedKv>(cache, layer, sm_scale, call.Hold("q"), call.Hold("k"), call.Hold("v"),
+                         call.Hold("out"));
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  adapter::Register<kFused>(Fused);
+  adapter::Register<kSelfAttention>(SelfAttention);
+  adapter::Register<kCrossAttention>(CrossAttention);
+  adapter::Register<kSharedKv>(SharedKv);
+}
+
+}  // namespace
+}  // namespace ropewalk::kv_cache

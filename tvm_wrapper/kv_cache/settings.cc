@@ -1,0 +1,236 @@
+#include "tvm_wrapper/kv_cache/settings.h"
+
+#include <algorithm>
+
+#include "ropewalk/core/limits.h"
+#include "ropewalk/ops/refuse.h"
+#include "tvm_wrapper/kv_cache/settings_reader.h"
+#include "tvm_wrapper/rope_scaling.h"
+
+namespace ropewalk::kv_cache {
+namespace {
+
+namespace json = tvm::ffi::json;
+using std::to_string;
+using Reader = SettingsReader;
+
+constexpr int64_t kVersion = 1;
+constexpr int64_t kMaxLayers = 1 << 16;
+constexpr int64_t kDefaultLayerWindow = 1024;
+
+// What the cache's keywords say besides the ones that a layer may override.
+struct Shared {
+  std::optional<int64_t> v_head_dim;
+  std::optional<double> sliding_rope_theta, sliding_rope_scale;
+  int64_t rope_scaling_length = 0;
+  std::span<const float> longrope_factors;
+};
+
+int32_t InRange(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value < low || value > high) {
+    ops::Refuse(name, " is ", value, ", expected an integer from ", low, " to ", high);
+  }
+  return static_cast<int32_t>(value);
+}
+
+cache::Sizes ReadSizes(std::span<const int64_t> values) {
+  if (values.size() != 5) ops::Refuse("the length of sizes is ", values.size(), ", expected 5");
+  return {InRange("max_batch_size", values[0], 1, kMaxSequences),
+          InRange("max_total_seq_len", values[1], 1, kMaxCount),
+          InRange("prefill_chunk_size", values[2], 1, 1 << 22),
+          InRange("page_size", values[3], 1, kMaxPageSize),
+          InRange("support_sliding_window", values[4], 0, 1) == 1};
+}
+
+// A list with an element for each layer, or else `value` for all of them.
+json::Array ForEachLayer(Reader& reader, const char* key, int64_t count, tvm::ffi::Any fallback) {
+  const tvm::ffi::Any value = reader.Find(key);
+  if (value == nullptr) return json::Array(count, fallback);
+  const auto list = value.as<json::Array>();
+  if (list && std::ssize(*list) != count) {
+    reader.Wrong(key, "one for each of the " + to_string(count) + " layers");
+  }
+  return list ? *list : json::Array(count, value);
+}
+
+void ReadHeads(Reader& reader, const Settings& s, const Shared& shared, LayerSettings& layer) {
+  layer.num_qo_heads = reader.Count("num_qo_heads", kMaxHeads);
+  layer.num_kv_heads = reader.Count("num_kv_heads", kMaxHeads);
+  if (layer.num_qo_heads % layer.num_kv_heads != 0) {
+    reader.Wrong("num_qo_heads", "a multiple of num_kv_heads, " + to_string(layer.num_kv_heads));
+  }
+  const auto head_dim = reader.HeadDim("head_dim", s.latent ? kMaxLatentKeyDim : kMaxHeadDim);
+  if (!head_dim) reader.Wrong("head_dim", "an integer");
+  layer.head_dim = *head_dim;
+  layer.v_head_dim = s.latent ? shared.v_head_dim.value_or(0) : layer.head_dim;
+  InRange("prefill_chunk_size", s.sizes.prefill_chunk_size, 1,
+          kMaxCount / (layer.num_qo_heads + 2 * layer.num_kv_heads));
+  if (!s.latent) {
+    if (reader.Overrides("head_dim") || shared.v_head_dim.value_or(*head_dim) == *head_dim) return;
+    reader.Wrong("v_head_dim", "head_dim, " + to_string(*head_dim) + ", in a cache without MLA");
+  }
+  if (layer.v_head_dim == 0 || layer.v_head_dim > layer.head_dim) {
+    reader.Wrong("v_head_dim", "MLA's latent size, at most head_dim, " + to_string(*head_dim));
+  }
+  if (layer.num_kv_heads != 1) reader.Wrong("num_kv_heads", "1 for MLA");
+}
+
+// transformers 5 keeps one dict for each type of layer.
+tvm::ffi::Any ScalingOf(Reader& reader, const LayerSettings& layer) {
+  tvm::ffi::Any scaling = reader.Find("rope_scaling");
+  if (scaling == nullptr || !scaling.as<json::Object>()) return scaling;
+  auto dict = scaling.cast<json::Object>();
+  const tvm::ffi::String type = layer.reach.window  ? "sliding_attention"
+                                : layer.reach.chunk ? "chunked_attention"
+                                                    : "full_attention";
+  if (const auto own = dict.Get(type)) {
+    if (*own == nullptr || !own->as<json::Object>()) return *own;
+    dict = own->cast<json::Object>();
+  }
+  // An inherited dict's theta would win over the layer's.
+  if (reader.Overrides("rope_theta") && !reader.Overrides("rope_scaling")) dict.erase("rope_theta");
+  return dict;
+}
+
+void ReadRope(Reader& reader, const Settings& s, const Shared& shared, bool slides,
+              LayerSettings& layer) {
+  const std::string mode = reader.Choice("rope_mode", {"none", "normal", "inline"});
+  layer.rope_mode = mode == "normal"   ? RopeMode::kNormal
+                    : mode == "inline" ? RopeMode::kInline
+                                       : RopeMode::kNone;
+  if (s.latent && layer.rope_mode != RopeMode::kNone) {
+    reader.Wrong("rope_mode", "\"none\" for MLA, where the model rotates q and k itself");
+  }
+  layer.rope_theta = reader.Positive("rope_theta").value_or(1e4);
+  const auto rotary_dim = reader.OptionalCount("rotary_dim", kMaxRotaryDim);
+  const std::string scaling = json::Stringify(ScalingOf(reader, layer));
+  if (layer.rope_mode == RopeMode::kNone) return;
+  layer.frequencies = FixedFrequenciesFor(
+      {.scaling = scaling,
+       .head_dim = layer.head_dim,
+       .rotary_dim = rotary_dim,
+       .theta = layer.rope_theta,
+       .position_scale = s.rope_scale},
+      shared.rope_scaling_length,
+      reader.Overrides("rope_scaling") ? std::span<const float>() : shared.longrope_factors);
+  if (!slides || reader.Overrides("rope_scaling")) return;
+  if (!shared.sliding_rope_theta && !shared.sliding_rope_scale) return;
+  const Rotation full = layer.frequencies->rotation();
+  const auto theta = reader.Overrides("rope_theta") ? std::nullopt : shared.sliding_rope_theta;
+  layer.frequencies = std::make_shared<const Frequencies>(
+      FrequencySpec{.dim = full.dim,
+                    .interleaved = full.interleaved,
+                    .theta = theta.value_or(layer.rope_theta),
+                    .position_scale = shared.sliding_rope_scale.value_or(1),
+                    .scaling = NoScaling{}});
+}
+
+LayerSettings ReadLayer(Reader& reader, const Settings& s, const Shared& shared, bool slides) {
+  LayerSettings layer;
+  ReadHeads(reader, s, shared, layer);
+  layer.reach.window = reader.OptionalCount("window", kMaxCount).value_or(0);
+  layer.reach.chunk = reader.OptionalCount("chunk", kMaxCount).value_or(0);
+  if (slides && !reader.Overrides("window")) layer.reach.window = s.sliding_kind_window;
+  ReadRope(reader, s, shared, slides, layer);
+  const bool uncapped = reader.Find("soft_cap").try_cast<double>() == 0.0;
+  layer.soft_cap = uncapped ? 0 : reader.Positive("soft_cap").value_or(0);
+  layer.score_factor = reader.Positive("attn_score_scaling_factor").value_or(1);
+  layer.k_scale = reader.Positive("k_scale").value_or(1);
+  layer.v_scale = reader.Positive("v_scale").value_or(s.latent ? layer.k_scale : 1);
+  if (!s.IsFp8() && (layer.k_scale != 1 || layer.v_scale != 1)) {
+    reader.Wrong(layer.k_scale != 1 ? "k_scale" : "v_scale",
+                 "1 without kv_dtype=\"float8_e4m3fn\"");
+  }
+  if (s.latent && layer.v_scale != layer.k_scale) {
+    reader.Wrong("v_scale", "k_scale for MLA, whose values are part of its keys");
+  }
+  return layer;
+}
+
+// An eviction moves the kept keys to new positions, so they cannot be stored rotated.
+void PrepareForWindows(Settings& s) {
+  if (s.latent) ops::Refuse("support_sliding_window is true, expected false for MLA");
+  for (LayerSettings& layer : s.layers) {
+    if (layer.rope_mode != RopeMode::kNormal) continue;
+    // Engines set the flag for any model with "mha_sliding" layers, and then evict nothing.
+    if (s.sliding_kind_window || s.free_sliding_pages) {
+      s.sizes.support_sliding_window = false;
+      return;
+    }
+    layer.rope_mode = RopeMode::kInline;
+  }
+}
+
+}  // namespace
+
+const char* NameOf(RopeMode mode) {
+  return mode == RopeMode::kNone ? "none" : mode == RopeMode::kNormal ? "normal" : "inline";
+}
+
+Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
+                         std::span<const float> longrope_factors) {
+  Reader reader(text);
+  if (const int64_t version = reader.Count("version", INT64_MAX); version > kVersion) {
+    ops::Refuse("the version of the settings is ", version, ", expected at most ", kVersion,
+                ": a newer ropewalk compiled this model");
+  }
+  Settings s{.sizes = ReadSizes(sizes)};
+  const int64_t count = reader.Count("num_layers", kMaxLayers);
+  std::vector<std::string> kinds;
+  for (const auto& kind : ForEachLayer(reader, "attn_kind", count, "mha")) {
+    kinds.push_back(kind.try_cast<std::string>().value_or(""));
+    if (kinds.back() != "mha" && kinds.back() != "mha_sliding" && kinds.back() != "mla") {
+      reader.Wrong("attn_kind", "kinds among \"mha\", \"mha_sliding\" and \"mla\"");
+    }
+    s.latent = kinds[0] == "mla";
+    if ((kinds.back() == "mla") != s.latent) {
+      reader.Wrong("attn_kind", "\"mla\" for every layer or for none");
+    }
+  }
+  const auto window = reader.OptionalCount("layer_sliding_window_size", kMaxCount);
+  if (std::ranges::count(kinds, "mha_sliding")) {
+    s.sliding_kind_window = window.value_or(kDefaultLayerWindow);
+  }
+  s.mla_original_qk_head_dim = reader.HeadDim("mla_original_qk_head_dim", kMaxHeadDim);
+  s.mla_original_v_head_dim = reader.HeadDim("mla_original_v_head_dim", kMaxHeadDim);
+  s.rope_scale = reader.Positive("rope_scale").value_or(1);
+  s.kv_dtype = reader.Choice("kv_dtype", {"float8_e4m3fn", "float16", "bfloat16", "float32"});
+  s.free_sliding_pages = reader.Flag("free_sliding_pages");
+  s.manager = reader.Choice("manager", {"ropewalk", "tvm"});
+  const Shared shared{reader.HeadDim("v_head_dim", kMaxLatentValueDim),
+                      reader.Positive("sliding_rope_theta"), reader.Positive("sliding_rope_scale"),
+                      reader.OptionalCount("rope_scaling_length", int64_t{1} << 53)
+                          .value_or(s.sizes.max_total_seq_len),
+                      longrope_factors};
+
+  if (const auto given = reader.Find("layers"); given != nullptr && !given.as<json::Array>()) {
+    reader.Wrong("layers", "a list with a dict for each layer");
+  }
+  const json::Array overrides = ForEachLayer(reader, "layers", count, json::Object());
+  for (int i = 0; i < count; ++i) {
+    reader.ReadLayer(i, overrides[i], [&] {
+      s.layers.push_back(ReadLayer(reader, s, shared, kinds[i] == "mha_sliding"));
+    });
+    s.layers_differ |= json::Stringify(overrides[i]) != json::Stringify(overrides[0]);
+  }
+  reader.RefuseUnknownKeys();
+  if (s.sizes.support_sliding_window) PrepareForWindows(s);
+  for (const LayerSettings& layer : s.layers) {
+    if (!s.IsFp8() || layer.rope_mode != RopeMode::kInline) continue;
+    ops::Refuse("kv_dtype is \"float8_e4m3fn\", expected it only without inline RoPE, which ",
+                "support_sliding_window needs too");
+  }
+  return s;
+}
+
+void Settings::RequireServedBySlots() const {
+  const bool local = std::ranges::any_of(layers, [](const auto& l) { return l.reach.Keys() > 0; });
+  const char* setting = layers_differ        ? "layers that differ"
+                        : local              ? "a window or chunk on layers"
+                        : IsFp8()            ? "kv_dtype=\"float8_e4m3fn\""
+                        : free_sliding_pages ? "free_sliding_pages"
+                                             : nullptr;
+  if (setting) ops::Refuse("the settings have ", setting, ", which manager=\"tvm\" cannot serve");
+}
+
+}  // namespace ropewalk::kv_cache

@@ -1,0 +1,62 @@
+// What a cache is created with. Bad values throw std::invalid_argument.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ropewalk/cache/config.h"
+#include "ropewalk/core/frequencies.h"
+
+namespace ropewalk::kv_cache {
+
+enum class RopeMode : int64_t { kNone = 0, kNormal = 1, kInline = 2 };  // TVM's numbers
+
+const char* NameOf(RopeMode mode);
+
+struct LayerSettings {
+  int32_t num_qo_heads = 0;
+  int32_t num_kv_heads = 0;
+  int32_t head_dim = 0;
+  int32_t v_head_dim = 0;
+  cache::Reach reach;
+  RopeMode rope_mode = RopeMode::kNone;
+  double rope_theta = 0;
+  std::shared_ptr<const Frequencies> frequencies;  // null when nothing rotates
+  float soft_cap = 0;
+  double score_factor = 1;  // multiplies each call's sm_scale
+  float k_scale = 1;
+  float v_scale = 1;
+
+  Rotation RotationIf(RopeMode mode) const {
+    return rope_mode == mode ? frequencies->rotation() : Rotation{};
+  }
+};
+
+struct Settings {
+  // `text` is the part that a compiled model fixes: JSON, of which old versions stay readable.
+  static Settings Parse(std::string_view text, std::span<const int64_t> sizes,
+                        std::span<const float> longrope_factors);
+
+  // Refuses what TVM's cache cannot tell its slots.
+  void RequireServedBySlots() const;
+
+  cache::Sizes sizes;
+  std::vector<LayerSettings> layers;
+  bool layers_differ = false;
+  bool latent = false;  // MLA
+  std::optional<int64_t> mla_original_qk_head_dim;
+  std::optional<int64_t> mla_original_v_head_dim;
+  int32_t sliding_kind_window = 0;  // of the "mha_sliding" layers, if there are any
+  double rope_scale = 1;
+  std::string kv_dtype;  // empty for the cache's dtype
+  bool free_sliding_pages = false;
+  std::string manager;  // "ropewalk", "tvm", or empty for whichever can serve
+
+  bool IsFp8() const { return kv_dtype == "float8_e4m3fn"; }
+};
+
+}  // namespace ropewalk::kv_cache
