@@ -86,9 +86,9 @@ def measure_row(row: Row, args: argparse.Namespace, faults: dict[str, str]) -> d
             left_out[name] = {"status": "failed", "reason": faults[name]}
         elif name.split("/")[0] not in (*OURS, *args.peers):
             left_out[name] = {"status": "skipped"}
-    if row.scratch is not None and not left_out:
+    if row.figure is not None and not left_out:
         try:
-            record["scratch_bytes"] = row.scratch()
+            record |= {"figure": row.figure(), "most": row.most}
         except Exception as error:
             left_out["ropewalk"] = timing.failure("ropewalk", error, args.device)
     builders = {name: build for name, build in row.builders.items() if name not in left_out}

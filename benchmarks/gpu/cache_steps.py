@@ -1,4 +1,4 @@
-"""Steps through TVM's real paged KV cache: RoPE, append, attention and the host's work."""
+"""Steps through the paged KV cache's builtins: RoPE, append, attention and the host's work."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import json
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from tvm_ffi import Shape
 
 import ropewalk
@@ -62,13 +63,31 @@ class FilledCache:
                 self._fill(sequence, self._past(sequence))
         filled.set()
 
-    def step(self, new: dict[int, int], parents: Sequence[int] | None = None) -> Step:
-        """Sequence i takes `new[i]` tokens, a tree if `parents` is given. Each run is undone."""
+    def step(
+        self,
+        new: dict[int, int],
+        parents: Sequence[int] | None = None,
+        graph: torch.cuda.CUDAGraph | None = None,
+    ) -> Step:
+        """Sequence i takes `new[i]` tokens, a tree if `parents` is given. Each run is undone.
+
+        The first run captures the layers in `graph`, if there is one, and every run replays it.
+        """
         qkv = self._random_qkv(sum(new.values()))
         out = qkv.new_full((len(qkv), HEADS.qo, HEADS.size), math.nan)
+        layers = self._layers(qkv, out)
+
+        @functools.cache
+        def capture() -> None:
+            with torch.cuda.graph(graph), tvm_ffi.use_torch_stream():
+                layers()
+
+        def replay() -> None:
+            capture()
+            graph.replay()
 
         def run() -> float:
-            micros = self._forward(new, qkv, out, parents)
+            micros = self._forward(new, layers if graph is None else replay, parents)
             if parents is not None:
                 commit = builtin("attention_kv_cache_commit_accepted_token_tree_nodes")
                 commit(self.raw, Shape(tuple(new)), Shape((-1,) * len(new)))
@@ -94,10 +113,6 @@ class FilledCache:
         if stock_filled is not None:
             sizes = (batch, capacity, CHUNK)
             return stock.create_cache(HEADS, history.layers, sizes, stock_filled.is_set)
-        window: dict[str, Any] = {
-            "attn_kind": "mha_sliding",
-            "layer_sliding_window_size": history.layer_window,
-        }
         return ropewalk.create_paged_kv_cache(
             num_layers=history.layers,
             num_qo_heads=HEADS.qo,
@@ -111,7 +126,7 @@ class FilledCache:
             support_sliding_window=history.sequence_window is not None,
             rope_mode="normal",
             rope_theta=reference.ROPE_THETA,
-            **(window if history.layer_window else {}),
+            window=history.layer_window,
         )
 
     def _random_qkv(self, tokens: int) -> torch.Tensor:
@@ -129,30 +144,37 @@ class FilledCache:
             slide(self.raw, sequence, window, 0)
         for start in range(0, len(past), CHUNK):
             qkv = past[start : start + CHUNK]
-            self._forward({sequence: len(qkv)}, qkv, qkv.new_empty(len(qkv), HEADS.qo, HEADS.size))
+            out = qkv.new_empty(len(qkv), HEADS.qo, HEADS.size)
+            self._forward({sequence: len(qkv)}, self._layers(qkv, out))
+
+    def _layers(self, qkv: torch.Tensor, out: torch.Tensor) -> Callable[[], None]:
+        attend = builtin("attention_kv_cache_attention_with_fused_qkv")
+        cache, layers = self.raw, self.history.layers
+        source, target = tvm.runtime.from_dlpack(qkv), tvm.runtime.from_dlpack(out)
+
+        def run() -> None:
+            for layer in range(layers):
+                attend(cache, layer, SCALE, source, target)
+
+        return run
 
     def _forward(
         self,
         new: dict[int, int],
-        qkv: torch.Tensor,
-        out: torch.Tensor,
+        layers: Callable[[], None],
         parents: Sequence[int] | None = None,
     ) -> float:
         """Wall microseconds a layer, from an idle device until it is idle again."""
         begin, end = builtin("kv_state_begin_forward"), builtin("kv_state_end_forward")
-        attend = builtin("attention_kv_cache_attention_with_fused_qkv")
         shapes = [Shape(tuple(new)), Shape(tuple(new.values()))]
         shapes += [] if parents is None else [Shape(tuple(parents))]
-        cache, layers = self.raw, self.history.layers
-        source, target = tvm.runtime.from_dlpack(qkv), tvm.runtime.from_dlpack(out)
         synchronize(self.device)
         start = time.perf_counter()
-        begin(cache, *shapes)
-        for layer in range(layers):
-            attend(cache, layer, SCALE, source, target)
-        end(cache)
+        begin(self.raw, *shapes)
+        layers()
+        end(self.raw)
         synchronize(self.device)
-        return (time.perf_counter() - start) * 1e6 / layers
+        return (time.perf_counter() - start) * 1e6 / self.history.layers
 
     def _error(
         self, sequence: int, qkv: torch.Tensor, out: torch.Tensor, parents: Sequence[int] | None
@@ -179,7 +201,7 @@ class FilledCache:
         return reference.worst_error(out, rows, expected)
 
 
-def scratch_bytes(batch: int, tokens: int, device: torch.device) -> int:
+def scratch_mib(batch: int, tokens: int, device: torch.device) -> float:
     """The scratch that ropewalk holds after prefills, a decode and a mixed step of this size."""
     even = History((tokens // batch,) * batch, layers=1)
     skewed = History((tokens // 2, *(tokens // 2 // (batch - 1),) * (batch - 1)), layers=1)
@@ -188,4 +210,4 @@ def scratch_bytes(batch: int, tokens: int, device: torch.device) -> int:
         cache = FilledCache(history, device)
         for new in (decodes, decodes | {0: min(2048, tokens // batch)}):
             cache.step(new).run()
-    return json.loads(tvm.get_global_func("ropewalk.info")())["cuda"]["scratch_bytes"]
+    return json.loads(tvm.get_global_func("ropewalk.info")())["cuda"]["scratch_bytes"] / 2**20

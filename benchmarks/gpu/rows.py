@@ -13,9 +13,9 @@ import torch
 
 import ropewalk
 
-from . import ours, rope
+from . import cache_costs, ours, rope
 from .attention import Attention, Inputs
-from .cache_steps import FilledCache, History, scratch_bytes
+from .cache_steps import FilledCache, History, scratch_mib
 from .peers import cudnn, flashinfer, floor, stock
 from .shapes import GPT2, LLAMA, OTHERS, Heads
 from .timing import Builders, Kernel, Step
@@ -33,7 +33,9 @@ class Row:
     builders: Builders = field(default_factory=dict)
     dtype: str = "float16"
     work: dict[str, int] = field(default_factory=dict)
-    scratch: Callable[[], int] | None = None
+    # In place of contenders: a single number, and the most that meets its target.
+    figure: Callable[[], float] | None = None
+    most: float = 0
 
 
 def _uneven(count: int, low: int, high: int) -> list[int]:
@@ -56,8 +58,8 @@ class Catalog:
         """No row holds a tensor before its first contender is built."""
         # Scratch only grows, so it is read before any other row has run.
         batch, tokens = (3, 150) if self.tiny else (256, 300_000)
-        measure = partial(scratch_bytes, batch, tokens, self.device)
-        yield Row("scratch", "batch 256, 300k tokens", scratch=measure)
+        measure = partial(scratch_mib, batch, tokens, self.device)
+        yield Row("scratch", "MiB at batch 256, 300k tokens", figure=measure, most=128)
         yield from self._decode_rows()
         yield from self._prefill_rows()
         yield from self._paged_prefill_rows()
@@ -66,6 +68,7 @@ class Catalog:
         yield from self._rope_rows()
         yield from self._window_rows()
         yield from self._cache_rows()
+        yield from self._cache_cost_rows()
         yield self._mixed_row()
         yield self._fork_row()
         yield self._tree_row()
@@ -139,7 +142,7 @@ class Catalog:
             yield self._attention_row("prefill", _named(heads, name), problem)
 
     def _paged_prefill_rows(self) -> Iterator[Row]:
-        # "over": the pages hold the past alone, as in TVM's cache. "ending": causal.
+        # "over": the pages hold the past alone, as on TVM's manager. "ending": causal.
         cases = [
             (LLAMA, "512 over 8k", [512], [8 * K], False),
             (LLAMA, "2k over 32k", [2 * K], [32 * K], False),
@@ -224,13 +227,46 @@ class Catalog:
                 "tvm": self._cache_step(dataclasses.replace(history, layers=8), new, on_stock=True),
             }
             yield Row("cache", name, builders, work={"layers": history.layers})
+            if self.device.type == "cuda":
+                replayed = {"ropewalk": partial(self._replayed_step, history, new)}
+                builders = replayed | {"baseline": builders["baseline"]}
+                yield Row("cache", f"{name}, in a graph", builders, work={"layers": history.layers})
         for name, past, count in (("1 x 2k", 0, 2 * K), ("512 over 8k", 8 * K, 512)):
-            history, new = History(self._sizes([past]), min(8, self.layers)), {0: self._size(count)}
+            history, new = History(self._sizes([past]), self.layers), {0: self._size(count)}
             builders = {
                 "ropewalk": self._cache_step(history, new),
+                "baseline": partial(self._rope_and_attention, history.lengths[0], new[0]),
                 "tvm": self._cache_step(dataclasses.replace(history, layers=2), new, on_stock=True),
             }
             yield Row("cache-prefill", name, builders, work={"layers": history.layers})
+
+    def _replayed_step(self, history: History, new: dict[int, int]) -> Step:
+        return FilledCache(history, self.device).step(new, graph=torch.cuda.CUDAGraph())
+
+    def _rope_and_attention(self, past: int, count: int) -> Kernel:
+        rotate = rope.with_cache_write(rope.RopeInputs(LLAMA, count, self.device), fused=True)
+        attend = self._ours_alone(Attention(LLAMA, (count,), (past + count,)))()
+        return dataclasses.replace(attend, run=lambda i: (rotate.run(0), attend.run(i)))
+
+    def _cache_cost_rows(self) -> Iterator[Row]:
+        def row(name: str, most: float, measure: Callable[..., float], *sizes: object) -> Row:
+            return Row("cache-costs", name, figure=partial(measure, self.device, *sizes), most=most)
+
+        if self.device.type == "cuda":
+            yield row("Launches for a layer, in any unforked step", 2, cache_costs.most_launches)
+        for batch, idle in ((1, 0), (128, 0), (128, 20_000)):
+            name = f"Host us to begin and end a decode, {batch} x 4k, {idle:,} idle sequences"
+            sizes = len(self._sizes([K] * batch)), self._size(4 * K), self._size(idle)
+            yield row(name, 100, cache_costs.host_micros, *sizes)
+        sizes = self._size(10_000), self._size(100_000), self._size(K)
+        yield row("A fork among 100,000 / among 10,000", 1.5, cache_costs.fork_growth, *sizes)
+        for most, batch, tokens, chunk in ((16, 8, 8 * K, 512), (192, 256, 300_000, 8 * K)):
+            name = f"MiB beside the pages, batch {batch}, {tokens:,} tokens, chunks of {chunk:,}"
+            sizes = batch, self._size(tokens), self._size(chunk)
+            yield row(name, most, cache_costs.mib_beside_pages, sizes)
+        name = "Memory with freed pages / without, Gemma 3 4B, one sequence of 32k, chunks of 2k"
+        sizes = self._size(32 * K), self._size(2 * K)
+        yield row(name, 0.3, cache_costs.share_with_freed_pages, *sizes)
 
     def _layers_that_fit(self, tokens: int) -> int:
         """As many layers as asked for, or as fill half of the GPU."""

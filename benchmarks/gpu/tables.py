@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .targets import GROUPS, SCRATCH_LIMIT, Row, best, scratch_verdict, variants
+from .targets import GROUPS, Row, best, figure_verdict, variants
 
 
 def _micros(value: float) -> str:
@@ -32,9 +32,9 @@ def _rate(row: Row) -> str:
 def line(row: Row) -> str:
     """Short, since a remote run may return only the end of its output."""
     start = f"{row['group']} {row['name']}"
-    if row["group"] == "scratch":
-        return f"{start}: MiB {scratch_verdict(row)}"
     group = GROUPS[row["group"]]
+    if not group.columns:
+        return f"{start}: {figure_verdict(row)}"
     cells = [f"{_cell(row, 'ropewalk')} {_rate(row)}".strip()]
     cells += [f"{family} {_cell(row, family)}" for family in group.columns if best(row, family)]
     verdicts = [verdict for target in group.targets if (verdict := target.verdict(row)) != "-"]
@@ -58,9 +58,9 @@ def _table(headings: list[str], lines: Iterable[list[str]]) -> str:
 
 def _group_table(key: str, rows: list[Row]) -> str:
     group = GROUPS[key]
-    if key == "scratch":
-        headings = [group.first_column, f"MiB (< {SCRATCH_LIMIT >> 20})"]
-        return _table(headings, ([row["name"], scratch_verdict(row)] for row in rows))
+    if not group.columns:
+        headings = [group.first_column, "Figure"]
+        return _table(headings, ([row["name"], figure_verdict(row)] for row in rows))
     extras = {"Rate": _rate, "Layers": lambda row: str(row["work"].get("layers", ""))}
     extras = {heading: cell for heading, cell in extras.items() if any(map(cell, rows))}
     labels = [target.label for target in group.targets]
@@ -81,7 +81,7 @@ def markdown(runs: list[dict[str, Any]], rows: list[Row]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
         parts.append(f"{run['device']}; {versions}. Command: `{run['command']}`")
     parts.append(
-        "Times are microseconds a call, or a layer where the work goes through TVM's cache. Heads "
+        "Times are microseconds a call, or a layer where the work goes through the cache. Heads "
         "are 32/8x128 (query heads / KV heads x size) and the dtype is fp16 unless a row says "
         'otherwise. "Met so far" means met against the peers that ran, while another did not.'
     )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Row = dict[str, Any]
-SCRATCH_LIMIT = 128 << 20
 
 
 def variants(row: Row, family: str) -> dict[str, dict[str, Any]]:
@@ -79,7 +78,7 @@ AHEAD_IN_DECODE = Target(
     "Speed / FlashInfer (> 1)", ("flashinfer",), lambda ours, theirs: theirs / ours, lambda x: x > 1
 )
 LITTLE_OVER_THE_KERNEL = Target(
-    "Extra (≤ 8)", ("baseline",), lambda ours, kernel: ours - kernel, lambda x: x <= 8, "{:+.1f}"
+    "Extra (≤ 4)", ("baseline",), lambda ours, kernel: ours - kernel, lambda x: x <= 4, "{:+.1f}"
 )
 
 GROUPS = {
@@ -100,12 +99,18 @@ GROUPS = {
         (speed("Speed / FlashInfer", 1.05, "flashinfer"),),
     ),
     "cache": Group(
-        "A decode layer through TVM's cache",
+        "A decode layer through the cache",
         "Batch x length",
         {"baseline": "Decode kernel alone"} | STOCK,
         (LITTLE_OVER_THE_KERNEL,),
     ),
-    "cache-prefill": Group("A prefill layer through TVM's cache", "New tokens", STOCK),
+    "cache-prefill": Group(
+        "A prefill layer through the cache",
+        "New tokens",
+        {"baseline": "RoPE and attention alone"} | STOCK,
+        (cost("Time / kernels", 1.1),),
+    ),
+    "cache-costs": Group("The cache's other costs", "What"),
     "mixed": Group(
         "A mixed step", "Step", {"baseline": "Two steps"} | STOCK, (cost("Time / two steps", 1.2),)
     ),
@@ -113,7 +118,7 @@ GROUPS = {
         "Decode of a shared prefix",
         "Step",
         {"baseline": "Unshared copies"},
-        (speed("Speed / unshared", 4, "baseline"),),
+        (speed("Speed / unshared", 10.3, "baseline"),),
     ),
     "tree": Group(
         "A token tree", "Step", {"baseline": "Causal chunk"}, (cost("Time / chunk", 1.1),)
@@ -135,12 +140,13 @@ GROUPS = {
         {"baseline": "Two launches"},
         (speed("Speed / two launches", 1.4, "baseline"),),
     ),
-    "scratch": Group("Device scratch", "Work"),
+    "scratch": Group("Device scratch", "What"),
 }
 
 
-def scratch_verdict(row: Row) -> str:
-    if "scratch_bytes" not in row:
+def figure_verdict(row: Row) -> str:
+    """For the groups without contenders, whose rows are single numbers."""
+    if "figure" not in row:
         return "failed"
-    size = row["scratch_bytes"]
-    return f"{size / 2**20:.1f} {'met' if size < SCRATCH_LIMIT else 'short'}"
+    figure, most = row["figure"], row["most"]
+    return f"{figure:.3g} (≤ {most:g}) {'met' if figure <= most else 'short'}"

@@ -45,7 +45,7 @@ def test_every_row_is_right_at_tiny_sizes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert {row["group"] for row in rows} == set(targets.GROUPS)
-    assert all(row["results"]["ropewalk"]["error"] > 0 for row in rows if row["group"] != "scratch")
+    assert all("figure" in row or row["results"]["ropewalk"]["error"] > 0 for row in rows)
     page = (tmp_path / "tables.md").read_text()
     assert all(f"### {group.title}" in page for group in targets.GROUPS.values())
 
