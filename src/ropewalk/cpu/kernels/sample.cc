@@ -34,18 +34,18 @@ int Peak(const T* logits, int size) {
   return peak;
 }
 
-// The highest key from which on the weights of the logits reach `wanted(the weight of them all)`.
+// The highest key from which on the weights of the tokens reach `wanted(the weight of them all)`.
 // Only keys from `least` up count. It is found a few bits at a time.
 template <class Weight, class Wanted>
-uint32_t Cutoff(const float* logits, int size, uint32_t least, Weight weight, Wanted wanted) {
+uint32_t Cutoff(const uint32_t* keys, int size, uint32_t least, Weight weight, Wanted wanted) {
   constexpr int kBits = 11, kBins = 1 << kBits;
   uint64_t missing = 0, first = 0;
   for (int shift = 2 * kBits; shift >= 0; shift -= kBits) {
     uint64_t bins[kBins] = {};
     for (int token = 0; token < size; ++token) {
-      const uint32_t key = OrderKey(logits[token]);
+      const uint32_t key = keys[token];
       const uint64_t bin = (key - first) >> shift;
-      if (bin < kBins && key >= least) bins[bin] += weight(logits[token]);
+      if (bin < kBins && key >= least) bins[bin] += weight(token);
     }
     if (missing == 0) {
       for (const uint64_t sum : bins) missing += sum;
@@ -61,20 +61,22 @@ uint32_t Cutoff(const float* logits, int size, uint32_t least, Weight weight, Wa
 int Draw(const SampleParams& p, int row, const float* logits, int peak_token) {
   const int size = p.vocab_size;
   const float peak = logits[peak_token], temperature = p.temperature;
+  auto* keys = reinterpret_cast<uint32_t*>(Scratch(Use::kStates, size));
+  for (int token = 0; token < size; ++token) keys[token] = OrderKey(logits[token]);
   uint32_t least = 0;
   if (p.top_k > 0 && p.top_k < size) {
-    least = Cutoff(logits, size, least, [](float) { return 1; }, [&](uint64_t) { return p.top_k; });
+    least = Cutoff(keys, size, least, [](int) { return 1; }, [&](uint64_t) { return p.top_k; });
   }
   if (p.top_p < 1) {
     least = Cutoff(
-        logits, size, least, [=](float logit) { return Mass(Score(logit, peak, temperature)); },
+        keys, size, least, [=](int token) { return Mass(Score(logits[token], peak, temperature)); },
         [&](uint64_t total) { return MassWanted(total, p.top_p); });
   }
   const uint64_t state = RowState(p.seed, p.counters[row]);
   int winner = peak_token;
   float best = Gumbel(Hash(state, peak_token));
   for (int token = 0; token < size; ++token) {
-    if (OrderKey(logits[token]) < least) continue;
+    if (keys[token] < least) continue;
     const float score = Score(logits[token], peak, temperature);
     const uint64_t bits = Hash(state, token);
     // Few tokens are lucky enough to be worth two logarithms.
