@@ -45,7 +45,7 @@ def ours(x: torch.Tensor, weights: list[torch.Tensor]) -> Contender:
     lent_x, lent_out = tvm_ffi.from_dlpack(x), tvm_ffi.from_dlpack(out)
 
     def call(weight: tvm_ffi.Tensor) -> torch.Tensor:
-        linear(lent_x, *[None] * 5, weight, *[None] * 6, False, None, lent_out)
+        linear(lent_x, *[None] * 5, weight, *[None] * 6, False, None, True, lent_out)
         return out
 
     return Contender([partial(call, tvm_ffi.from_dlpack(weight)) for weight in weights])

@@ -14,7 +14,7 @@ constexpr Signature kLinear(
     "x: real[M,K]|[B,T,K], norm: str?, norm_weight: real[K]?, norm_bias: real[K]?, eps: float?, "
     "weight_offset: float?, weight: weights[N0,K], bias: real[N0]?, weight1: weights[N1,K]?, "
     "bias1: real[N1]?, weight2: weights[N2,K]?, bias2: real[N2]?, activation: str?, gated: bool, "
-    "residual: real[M,N]|[B,T,N]?, out: mut table[M,N]|[B,T,N]");
+    "residual: real[M,N]|[B,T,N]?, constant_weights: bool, out: mut table[M,N]|[B,T,N]");
 constexpr Signature kNorm(
     "norm",
     "x: real[M,K]|[B,T,K], norm: str, norm_weight: real[K]?, norm_bias: real[K]?, eps: float, "
@@ -65,7 +65,8 @@ void SplitInHalves(LinearParams& p, const Call<kLinear>& call) {
 void Linear(const Call<kLinear>& call, Input x, std::string_view norm, Input norm_weight,
             Input norm_bias, std::optional<double> eps, std::optional<double> weight_offset,
             Input weight, Input bias, Input weight1, Input bias1, Input weight2, Input bias2,
-            std::string_view activation, bool gated, Input residual, void* __restrict__ out) {
+            std::string_view activation, bool gated, Input residual, bool constant_weights,
+            void* __restrict__ out) {
   if (!weight1 && (bias1 || weight2)) {
     ops::Refuse("weight1 is None, expected a tensor with bias1 or weight2");
   }
@@ -85,7 +86,8 @@ void Linear(const Call<kLinear>& call, Input x, std::string_view norm, Input nor
                  .activation = ActivationOf(activation),
                  .gated = gated,
                  .residual = MatrixLike(rows, "residual", call["residual"], residual),
-                 .out = MatrixLike(rows, "out", call["out"], out)};
+                 .out = MatrixLike(rows, "out", call["out"], out),
+                 .constant_weights = constant_weights};
   if (gated && !weight1) SplitInHalves(p, call);
   ops::Check(p, call.device());
   if (call.Size("N") != p.OutFeatures()) {

@@ -86,6 +86,7 @@ def _kernel(root: Node, layer: _Layer, dtype: str) -> Kernel:
         layer.activation,
         layer.gated,
         layer.residual and as_rows(layer.residual),
+        False,
     ]
     fused = {
         "norm": norm,

@@ -68,6 +68,8 @@ struct LinearParams {
   bool gated = false;           // two projections of one size give activation(first) * second
   Matrix<const void> residual;  // optional, of `dtype`
   Matrix<void> out;             // shares nothing with any input
+  // No kernel that may still be running writes the weight matrices, so CUDA loads them early.
+  bool constant_weights = false;
 
   ROPEWALK_INLINE int32_t OutFeatures() const {
     int32_t total = 0;

@@ -52,8 +52,8 @@ def fused(name, rows, features, dtype):
     return problem(rows, features, sizes, dtype, **options)
 
 
-def check(device, options, padding=0):
-    out = calls.linear(device, padding=padding, **options)
+def check(device, options, **how):
+    out = calls.linear(device, **how, **options)
     options = {name: value for name, value in options.items() if name != "out_dtype"}
     rounds_sums = device == "cuda" and len(options["x"]) > 128
     assert_close(out, reference.linear(**options, rounds_sums=rounds_sums))
@@ -69,7 +69,7 @@ def rows_of(options, rows):
 def test_fusions_dense_and_strided(device, dtype, name):
     for rows, features in [(1, 264), (7, 64), (33, 1096), (150, 136)]:
         options = fused(name, rows, features, dtype)
-        out, strided = check(device, options), check(device, options, padding=3)
+        out, strided = check(device, options, constant=True), check(device, options, padding=3)
         if rows <= 128:
             assert_same_bits(strided, out)
 
@@ -93,7 +93,7 @@ def check_exactly(device, dtype, row_counts, features, sizes):
     x, *weights = (calls.place(rounded(matrix, dtype), device) for matrix in (x, *weights))
     for rows in row_counts:
         out = calls.Guarded.output((rows, sum(sizes)), "float32", device)
-        function("linear")(*linear_arguments(x[:rows], weights, out.tensor))
+        function("linear")(*linear_arguments(x[:rows], weights, out.tensor, constant=rows % 2 == 0))
         np.testing.assert_array_equal(out.read(), expected[:rows], f"with {rows} rows")
 
 
@@ -227,15 +227,16 @@ class Chain:
 
     def run(self, after_each=lambda: None):
         x, y, hidden, a, b, made = self.x, self.y, self.hidden, self.a, self.b, self.made
-        rms = {"norm": "rms", "eps": 1e-5}
+        rms, constant = {"norm": "rms", "eps": 1e-5}, {"constant": True}
+        swiglu = {"activation": "silu", "gated": True}
         steps = [
-            ("linear", linear_arguments(x, [a, b], hidden, activation="silu", gated=True, **rms)),
-            ("linear", linear_arguments(hidden, [b], y, residual=x)),
+            ("linear", linear_arguments(x, [a, b], hidden, **swiglu, **rms, **constant)),
+            ("linear", linear_arguments(hidden, [b], y, residual=x, **constant)),
             ("norm", [a, "rms", y[0], None, 1e-5, None, made]),
             ("linear", linear_arguments(y, [made], hidden, norm_weight=made[-1], **rms)),
-            ("linear", linear_arguments(b, [a], made)),
+            ("linear", linear_arguments(b, [a], made, **constant)),
             ("linear", linear_arguments(hidden, [made], y, biases=[made[0]], **rms)),
-            ("linear", linear_arguments(y, [a], x, **rms)),
+            ("linear", linear_arguments(y, [a], x, **rms, **constant)),
         ]
         for name, arguments in steps * 3:
             function(name)(*arguments)

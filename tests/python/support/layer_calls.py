@@ -50,11 +50,20 @@ def place(value, device, padding=0):
 
 
 def linear_arguments(
-    x, weights, out, biases=(), activation=None, gated=False, residual=None, **norm
+    x, weights, out, biases=(), activation=None, gated=False, residual=None, constant=False, **norm
 ):
     weights, biases = ([*given, None, None, None][:3] for given in (weights, biases))
     projections = [x for pair in zip(weights, biases, strict=True) for x in pair]
-    return [x, *map(norm.get, NORM_ARGUMENTS), *projections, activation, gated, residual, out]
+    return [
+        x,
+        *map(norm.get, NORM_ARGUMENTS),
+        *projections,
+        activation,
+        gated,
+        residual,
+        constant,
+        out,
+    ]
 
 
 def linear(device, x, weights, out_dtype=None, padding=0, **options):
