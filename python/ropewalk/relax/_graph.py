@@ -16,7 +16,7 @@ PACKED_CALLS = ("call_dps_packed", "call_pure_packed", "call_inplace_packed")
 Shape = tuple[Any, ...]  # Each size is an int or a symbolic expression.
 
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
-_IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
+IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 
 
 @dataclass(eq=False)
@@ -79,19 +79,16 @@ def read_block(block: relax.DataflowBlock) -> list[Node]:
                 visible[operand] = Node(operand)
             node.args.append(visible[operand])
         # Stateful calls, such as the cache's, are declared pure too.
-        node.escapes = not isinstance(binding.var, relax.DataflowVar) or node.op in (
-            *PACKED_CALLS,
-            *_IN_PLACE,
-            "match_cast",
-        )
-        if node.op in _IN_PLACE:  # A fused call must not read its inputs later than this.
+        is_stateful = node.op in (*PACKED_CALLS, *IN_PLACE, "match_cast")
+        node.escapes = is_stateful or not isinstance(binding.var, relax.DataflowVar)
+        if node.op in IN_PLACE:  # A fused call must not read its inputs later than this.
             for earlier in visible.values():
                 earlier.escapes = True
             visible.clear()
         if _is_view(node):
             node.op = "view"
-        elif any(isinstance(arg.expr.ty, relax.TensorType) and not arg.dtype for arg in node.args):
-            node.op = node.op if node.escapes and node.op in PACKED_CALLS else ""
+        elif not is_stateful and any(map(_is_vague, node.args)):
+            node.op = ""
         visible[binding.var] = node
         nodes.append(node)
     for node in reversed(nodes):
@@ -122,6 +119,10 @@ def _flattened(operands: Iterable[Any]) -> Iterator[Any]:
             yield from _flattened(operand.fields)
         else:
             yield operand
+
+
+def _is_vague(node: Node) -> bool:
+    return isinstance(node.expr.ty, relax.TensorType) and not node.dtype
 
 
 def _is_view(node: Node) -> bool:

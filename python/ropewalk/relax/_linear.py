@@ -1,6 +1,6 @@
 """Matches linear layers with all that ``ropewalk.linear`` can do around them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from ._graph import (
 )
 
 _MAX_PROJECTIONS = 3
+_MATRICES = slice(7, 12, 2)  # among the operands of a call, whose first is the function
 _ROWS_WORTH_A_TRANSPOSE = 32  # On the CPU; TVM's product on a GPU is never the faster.
 
 
@@ -86,7 +87,7 @@ def _kernel(root: Node, layer: _Layer, dtype: str) -> Kernel:
         layer.activation,
         layer.gated,
         layer.residual and as_rows(layer.residual),
-        False,
+        False,  # constant_weights, until `with_constant_weights` has seen the whole block
     ]
     fused = {
         "norm": norm,
@@ -98,6 +99,15 @@ def _kernel(root: Node, layer: _Layer, dtype: str) -> Kernel:
     }
     shape = root.shape if same(root.shape[-1], features) else (*x.shape[:-1], features)
     return Kernel("linear", arguments, rows_shape(shape), [name for name in fused if fused[name]])
+
+
+def with_constant_weights(node: Node, is_constant: Callable[[Node], bool]) -> Any:
+    """A call of ``ropewalk.linear`` that may load its matrices while earlier kernels still run."""
+    if not all(arg.op == "null_value" or is_constant(arg) for arg in node.args[_MATRICES]):
+        return None
+    function, arguments = node.value.args
+    promised = [*arguments.fields[:-1], relax.prim_value(1)]
+    return relax.call_dps_packed(function, promised, node.expr.ty)
 
 
 def _swapped_halves(part: _Projection, matrices: list[Any], rows: int, dtype: str) -> list[Any]:

@@ -12,6 +12,7 @@ from ._attention import attention_kernel
 from ._convolution import as_matmul
 from ._gather import hoisted_gather
 from ._graph import (
+    IN_PLACE,
     REALS,
     Kernel,
     Node,
@@ -22,7 +23,7 @@ from ._graph import (
     same,
     stored,
 )
-from ._linear import gate_kernel, linear_kernel
+from ._linear import gate_kernel, linear_kernel, with_constant_weights
 
 _logger = logging.getLogger(__package__)
 
@@ -46,7 +47,7 @@ def _rewrite_module(module: tvm.IRModule, context: tvm.transform.PassContext) ->
     if kind not in ("llvm", "c", "cuda"):
         raise ValueError(f"ropewalk.relax: the target is {kind}, expected a CPU or CUDA")
     module = relax.transform.ConvertToDataflow(min_size=1)(module)
-    for rewriter in (_Preparation, _Layers):
+    for rewriter in (_Preparation, _Layers, _ConstantWeights):
         module = module.clone()
         for name, function in module.functions_items():
             if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
@@ -73,6 +74,7 @@ class _Rewriter:
         return self._bound[-1].var
 
     def function(self, name: str, function: relax.Function) -> relax.Function:
+        self.parameters = set(function.params)
         body = self._sequence(function.body)
         for note, count in sorted(self.notes.items()):
             _logger.info("%s: %d x %s", name, count, note)
@@ -98,7 +100,9 @@ class _Rewriter:
     def _dataflow(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
         needed: set[Any] = set()
         bindings = []
-        for node, binding in reversed(list(zip(read_block(block), block.bindings, strict=True))):
+        self.nodes = read_block(block)
+        self.writes_in_place = any(node.op in IN_PLACE for node in self.nodes)
+        for node, binding in reversed(list(zip(self.nodes, block.bindings, strict=True))):
             if node.escapes or node.expr in needed:
                 if node.dtype and (value := self.replacement(node)) is not None:
                     binding = relax.VarBinding(node.expr, value)
@@ -158,6 +162,29 @@ class _Layers(_Rewriter):
         if isinstance(value, bool | float):
             return relax.prim_value(int(value) if isinstance(value, bool) else value)
         return relax.op.null_value() if value is None else value
+
+
+class _ConstantWeights(_Rewriter):
+    """A block's first linear layer promises nothing, so its PDL wait fences off earlier writers."""
+
+    def replacement(self, node: Node) -> Any:
+        if _is_linear(node) and node is not next(filter(_is_linear, self.nodes)):
+            return with_constant_weights(node, self._is_constant)
+        return None
+
+    def _is_constant(self, node: Node) -> bool:
+        while node.op in ("view", "memory.view", "item"):
+            node = node.args[0]
+        if self.writes_in_place:
+            return False
+        return node.expr in self.parameters or isinstance(node.expr, tvm.ir.GenericConst)
+
+
+def _is_linear(node: Node) -> bool:
+    return (
+        node.op == "call_dps_packed"
+        and getattr(node.args[0].expr, "global_symbol", "") == "ropewalk.linear"
+    )
 
 
 def _argmax_kernel(root: Node) -> Kernel | None:

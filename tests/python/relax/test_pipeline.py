@@ -1,6 +1,7 @@
 """What `ropewalk.relax.pipeline` promises of a whole module."""
 
 import logging
+import re
 from collections import Counter
 
 import numpy as np
@@ -33,12 +34,27 @@ def calls(module):
     return [line.split()[1] for line in lines if line.split()[0] == "call"]
 
 
+def promises(function):
+    return [int(flag) for flag in re.findall(r'linear", .*, (\d)\), out_ty', function.script())]
+
+
 def test_a_llama_layer_is_five_calls_and_allocates_nothing():
     added = Counter(calls(llama(8))) - Counter(calls(llama(6)))
     kernels = {name: count // 2 for name, count in added.items() if "compute_symbolic" not in name}
     attention = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
     assert (kernels.pop("ropewalk.linear"), kernels.pop(attention)) == (4, 1)
     assert kernels.keys() <= {"vm.builtin.tuple_getitem", "vm.builtin.null_value"}
+
+
+def test_only_weights_that_nothing_writes_are_promised_constant():
+    def body(x, w):
+        for matrix in (w, w, w + w, relax.const(np.eye(8), "float32")):
+            x = relax.op.linear(x, matrix)
+        return x
+
+    module = ropewalk.relax.rewrite()(programs.build(body, [("n", 8), (8, 8)], "float32"))
+    assert promises(module["main"]) == [0, 1, 0, 1]
+    assert promises(ropewalk.relax.rewrite()(llama(2))["forward"]) == [0] + [1] * 8
 
 
 def test_it_logs_what_it_took_and_left(caplog):
