@@ -3,7 +3,7 @@
 #   make run            generate text with GPT-2
 #   make test           ctest, pytest, ruff, mypy and clang-format
 #   make test-install   install from a wheel, the sdist and git, and run GPT-2 from each
-#   make sanitize       the C++ tests and a long run of malformed calls under ASan and UBSan
+#   make sanitize       the C++ tests, and long runs of malformed calls and cache operations, under ASan and UBSan
 #   make format
 #   make clean          forget the build and its options
 #
@@ -61,8 +61,9 @@ sanitize: $(BUILD)/for-test
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 ROPEWALK_FUZZ_ROUNDS=10000 \
-		ROPEWALK_LIBRARY=build/sanitize/libropewalk.so \
-		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/kernels/test_malformed_calls.py
+		ROPEWALK_TEST_OPERATIONS=100000 ROPEWALK_LIBRARY=build/sanitize/libropewalk.so \
+		$(BIN)/python -m pytest --capture=sys -m 'not cuda' tests/python/kernels/test_malformed_calls.py \
+		tests/python/cache/test_cache_state_machine.py
 
 clean:
 	rm -rf build dist

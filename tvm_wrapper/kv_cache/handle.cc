@@ -14,6 +14,13 @@ namespace json = ffi::json;
 
 constexpr char kName[] = "_open_cache";
 
+std::vector<int64_t> Unpack(const ffi::Bytes& bytes) {
+  std::vector<int64_t> numbers(bytes.size() / sizeof(int64_t));
+  std::copy_n(bytes.data(), numbers.size() * sizeof(int64_t),
+              reinterpret_cast<char*>(numbers.data()));
+  return numbers;
+}
+
 // The description and, for a cache of ours, forms of the builtins that keep none of TVM's habits.
 ffi::Any Open(ffi::AnyView object) {
   PagedCache* cache = PagedCacheOf(object);
@@ -25,6 +32,13 @@ ffi::Any Open(ffi::AnyView object) {
                  Named(name, [&] { call(*cache, arguments...); });
                }));
   };
+  add(
+      "begin", "KVCache.step",
+      +[](PagedCache& c, ffi::Bytes ids, ffi::Bytes lengths, ffi::Optional<ffi::Bytes> parents) {
+        const auto nodes = parents.has_value() ? Unpack(*parents) : std::vector<int64_t>();
+        c.BeginStep(Unpack(ids), Unpack(lengths),
+                    parents.has_value() ? std::optional(std::span(nodes)) : std::nullopt);
+      });
   add("end", "KVCache.step", +[](PagedCache& c) { c.EndStep(/*every_layer=*/true); });
   add("undo", "KVCache.step", +[](PagedCache& c) { c.UndoStep(); });
   add(

@@ -3,6 +3,7 @@
 import functools
 import operator
 import weakref
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -49,10 +50,12 @@ def _listed(name: str, values: Any, length: int | None = None) -> list[Any]:
     return items
 
 
-def _integers(name: str, items: list[Any]) -> list[int]:
-    if set(map(type, items)) == {int} and -1 <= min(items) <= max(items) <= _MAX_ID:
-        return items
-    return [integer("step", name, item, -1, _MAX_ID) for item in items]
+def _packed(name: str, items: list[Any]) -> bytes:
+    """As int64. tvm-ffi would convert a list in more time than the cache takes for the step."""
+    try:
+        return array("q", items).tobytes()
+    except (TypeError, OverflowError):
+        return array("q", [integer("step", name, x, -1, _MAX_ID) for x in items]).tobytes()
 
 
 class Sequences:
@@ -177,14 +180,14 @@ class _Step:
 
     def __enter__(self) -> None:
         cache, (seq_ids, lengths, parents) = self.cache, self.batch
-        ids = _integers("a sequence id", _listed("seq_ids", seq_ids))
-        counts = _integers("a length", _listed("lengths", lengths))
+        ids, counts = _listed("seq_ids", seq_ids), _listed("lengths", lengths)
+        batch = _packed("a sequence id", ids), _packed("a length", counts)
         if parents is not None:
             trees = zip(_listed("parents", parents, len(counts)), counts, strict=True)
             nodes = [node for tree in trees for node in _listed("a list of parents", *tree)]
-            parents = _integers("a parent", nodes)
-        begin = cache._opened.get("begin") or builtin("kv_state_begin_forward")
-        begin(cache._idle("step"), ids, counts, parents)
+            parents = _packed("a parent", nodes)
+        cache._idle("step")
+        cache._opened["begin"](*batch, parents)
         cache._tokens, cache._in_step = sum(counts), self.lives
 
     def leave(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -202,7 +205,8 @@ def _on_tvms_manager(cache: tvm_ffi.Object, opened: dict[str, Any]) -> dict[str,
         builtin("attention_kv_cache_commit_accepted_token_tree_nodes"), cache
     )
 
-    def begin(_: tvm_ffi.Object, *batch: Any) -> None:
+    def begin(*packed: bytes | None) -> None:
+        batch = [list(array("q", numbers)) for numbers in packed if numbers is not None]
         # TVM overwrites the last step's index arrays without waiting for their readers.
         tvm_ffi.get_global_func("runtime.Device_StreamSync")(device, stream)
         builtin("kv_state_begin_forward")(cache, *batch)

@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import tvm_ffi
 
 import checkpoints
 import ropewalk
 from arrays import FP8, assert_same_bits, to_numpy, to_tvm
 from cache_model import SMALL, CheckedCache, builtin, is_ours
 
+FUTURE = "vm.builtin.attention_kv_cache_of_a_later_release"
 ROPE = {"rope_mode": "normal", "rope_theta": 1234.5, "rope_scale": 0.1}
 
 
@@ -32,7 +34,7 @@ def test_tvms_manager_refuses_what_slots_cannot_serve(settings, message):
 def test_on_an_unknown_interface_tvms_cache_calls_our_global_functions():
     script = f"""
 import numpy as np, ropewalk, tvm, tvm_ffi
-tvm_ffi.register_global_func("vm.builtin.attention_kv_cache_from_the_future", lambda: 0)
+tvm_ffi.register_global_func("{FUTURE}", lambda: 0)
 decode = tvm_ffi.get_global_func("ropewalk.decode")
 spy = lambda *arguments: print("scale", arguments[-1]) or decode(*arguments)
 tvm_ffi.register_global_func("ropewalk.decode", spy, override=True)
@@ -53,8 +55,26 @@ except ValueError as error:
     assert done.stderr.count("interface is unknown, so TVM manages the pages") == 1
 
 
-def test_this_tvms_interface_is_known():
-    assert is_ours(CheckedCache("cpu").cache.raw)
+@pytest.mark.compiler
+@pytest.mark.usefixtures("compile_cache")
+def test_gpt_2_with_inverse_layer_scaling_on_both_managers(tmp_path):
+    from ropewalk._models.source import CheckpointSource
+
+    folder = checkpoints.save_seeded("gpt2-inverse-layer", tmp_path)
+    model, tokens = CheckpointSource(folder, "cpu", None, None).load(print), list(range(3, 43))
+    expected = checkpoints.reference_logits(checkpoints.reference_model(folder), tokens)
+
+    def check(ours):
+        assert is_ours(model.create_raw_cache([8])) == ours
+        logits = checkpoints.logits_in_steps(model, tokens, [20, 17, 1, 1, 1])
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=5e-4)
+
+    check(ours=True)
+    tvm_ffi.register_global_func(FUTURE, lambda: 0)
+    try:
+        check(ours=False)
+    finally:
+        tvm_ffi.remove_global_func(FUTURE)
 
 
 def test_a_model_may_leave_layers_out_of_every_step():

@@ -11,7 +11,7 @@ from tvm_ffi import Shape
 
 import ropewalk
 from arrays import normal, to_tvm
-from cache_model import SMALL, CheckedCache
+from cache_model import SMALL, CheckedCache, is_ours
 
 pytestmark = pytest.mark.compiler
 
@@ -169,6 +169,59 @@ def test_the_extra_keywords_and_run_time_sizes_arrive(t, device):
     checked.check_everything()
 
 
+def test_layers_with_their_own_shapes_and_sinks(t, device):
+    sinks = np.linspace(-1, 2, 4, dtype="float32")
+
+    def attend(self, wide, narrow, cache):
+        logits = t.nn.Tensor.from_const(sinks)
+        return (
+            cache.attention_with_fused_qkv(0, wide, 4, sinks=logits),
+            cache.attention_with_fused_qkv(1, narrow, 2, 0.25 / 2),
+        )
+
+    narrow = {"num_qo_heads": 2, "num_kv_heads": 1, "head_dim": 8, "rotary_dim": 8, "chunk": 7}
+    layers = [{"window": 5}, narrow | {"attn_score_scaling_factor": 2**0.5}]
+    modes = [layer | {"rope_mode": t.kv_cache.RopeMode.NORMAL} for layer in layers]
+    make_cache = ours(t, rope_mode=0, layers=modes, free_sliding_pages=True)
+    function = attend, {"wide": (8, 16), "narrow": (4, 8)}
+    vm = load(t, export(t, make_cache, attend=function), device)
+    checked = checked_cache(vm, device, rope_mode="normal", layers=layers)
+    checked.add(0)
+    for length in [60, 7, 1]:
+        drawn = checked.draw(length)
+        inputs = [checked.inputs(layer, drawn) for layer in range(2)]
+        with checked.cache.step([0], [length]):
+            outputs = call(vm, "attend", checked, *(np.concatenate(x, axis=1) for x in inputs))
+        checked.extend({0: length}, drawn)
+        for layer, (out, logits) in enumerate(zip(outputs, [sinks, None], strict=True)):
+            scale = 0.25 / (layer + 1)
+            expected = checked.expected(layer, [0], [length], inputs[layer][0], scale, sinks=logits)
+            checked.assert_close(out, expected, [length])
+    with pytest.raises(ValueError, match="has freed"):
+        checked.pop(0, 50)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"manager": "tvm"}, {"kv_dtype": "float8_e4m3fn", "dtype": "float16", "k_scale": 2}],
+)
+def test_the_manager_and_fp8_pages_arrive(t, device, settings):
+    vm = load(t, export(t, ours(t, rope_mode=0, **settings)), device)
+    checked = checked_cache(vm, device, **settings)
+    assert is_ours(checked.cache.raw) == ("manager" not in settings)
+    checked.start(0, 30)
+
+
+@pytest.mark.parametrize(("theta", "sliding_theta"), [(1e6, 1e4), (5e5, 5e5)])
+def test_use_gives_only_gemma_3_tvms_theta_for_sliding_layers(t, theta, sliding_theta):
+    given = {"attn_kind": ["mha_sliding"] * 2, "rope_theta": theta}
+    with ropewalk.relax.use():
+        module = export(t, lambda **s: t.kv_cache.TIRPagedKVCache(**s, **keywords(t, **given)))
+    settings = {"rope_mode": "normal", "layer_sliding_window_size": 1024, **given}
+    vm = load(t, module, "cpu")
+    checked_cache(vm, "cpu", sliding_rope_theta=sliding_theta, **settings).start(0, 30)
+
+
 @pytest.mark.parametrize("capacity", [64, 512])
 @pytest.mark.parametrize("windows", [False, True])
 def test_longrope_takes_tvms_factor_tensor(t, device, capacity, windows):
@@ -258,6 +311,8 @@ def test_mla_decode(t, device):
         ({"qk_head_dim": 20}, "head_dim is 20"),
         ({"rope_scaling": {"rope_type": "magic"}}, "magic"),
         ({"enable_disaggregation": True}, "enable_disaggregation"),
+        ({"layers": [{}, {"window": 0}]}, r"in layers\[1\], window is 0"),
+        ({"manager": "tvm", "chunk": 4}, "cannot serve"),
         ({"attn_kind": ["mha"]}, "one for each of the 2 layers"),
     ],
 )
