@@ -4,13 +4,14 @@ A prefill wants the logits of its last tokens, so all that follows the last atte
 other tokens.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import relax, s_tir, tirx
 
-from ._graph import Node, Shape, plain, same
+from ._graph import Node, plain, product, reshaped, same
 
 _ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "astype", "clip"),
@@ -18,20 +19,20 @@ _ELEMENTWISE = {
     *("nn.relu", "nn.silu", "nn.gelu", "nn.gelu_tanh"),
 }
 
-_Emit = Callable[[Any], Any]
-# The axis, how many of its rows are kept, and a function that keeps them.
-_Gather = tuple[int, Any, _Emit]
+_Bind = Callable[[Any], Any]
+_Gather = tuple[int, Any, Callable[[Any], Any]]  # the axis, how many it keeps, and the operation
 
 
-def hoisted_gather(root: Node, module: tvm.IRModule, bind: _Emit) -> Any:
+def hoisted_gather(root: Node, module: tvm.IRModule, bind: _Bind) -> Any:
     """`bind` gives a variable for a call whose operands are variables."""
     source = root.args[1 if root.op == "call_tir" else 0] if len(root.args) > 1 else None
-    if not (source and source.dtype and (found := _gather(root, source, module, bind))):
+    if not (source and source.shape and (found := _gather(root, source, module))):
         return None
     axis, count, gather = found
-    tokens = source.shape[: axis + 1]
-    if isinstance(tokens[-1], int) and not (isinstance(count, int) and count < tokens[-1]):
+    length = source.shape[axis]
+    if isinstance(length, int) and not (isinstance(count, int) and count < length):
         return None  # It may be a table.
+    tokens, kept = product(source.shape[: axis + 1]), product((*source.shape[:axis], count))
 
     region: dict[Node, list[Node]] = {root: [source]}  # Each node's operands that hold tokens.
     pending = {source}
@@ -45,46 +46,39 @@ def hoisted_gather(root: Node, module: tvm.IRModule, bind: _Emit) -> Any:
     if all(node.op != "matmul" for node in region):
         return None
 
-    built: dict[Node, Any] = {}
-
+    @functools.cache
     def build(node: Node) -> Any:
-        if node not in built:
-            built[node] = bind(rebuild(node) if node in region else gather(node.expr))
-        return built[node]
-
-    def rebuild(node: Node) -> Any:
-        new, value = {arg.expr: build(arg) for arg in region[node]}, node.value
-        if node.op == "view":
-            return relax.op.reshape(*new.values(), [*tokens[:-1], count, *node.shape[axis + 1 :]])
-        if node.op == "item":
-            return relax.TupleGetItem(*new.values(), value.index)
-        return relax.Call(value.op, [new.get(arg, arg) for arg in value.args], value.attrs)
+        if node in region and node.op != "view":
+            new, value = {arg.expr: build(arg) for arg in region[node]}, node.value
+            if node.op == "item":
+                return bind(relax.TupleGetItem(*new.values(), value.index))
+            return bind(relax.Call(value.op, [new.get(a, a) for a in value.args], value.attrs))
+        axes = _token_axes(node, tokens)
+        features = node.shape[axes:]
+        if node in region:
+            rows = build(node.args[0])
+        else:
+            rows = bind(gather(bind(reshaped(node, (*source.shape[: axis + 1], *features)))))
+        # The rank stays, so that every operator's axes do.
+        return bind(relax.op.reshape(rows, [*[1] * (axes - 1), kept, *features]))
 
     return relax.op.reshape(build(source), list(root.shape))
 
 
-def _gather(root: Node, source: Node, module: tvm.IRModule, bind: _Emit) -> _Gather | None:
+def _gather(root: Node, source: Node, module: tvm.IRModule) -> _Gather | None:
     call, rank = root.value, len(source.shape)
-    if root.op == "take" and rank and call.attrs.axis is not None:
+    if root.op == "take" and call.attrs.axis is not None and call.attrs.mode != "nan":
         axis, indices = call.attrs.axis % rank, root.args[1]
-
-        def take(x: Any) -> Any:
-            taken = relax.op.take(x, indices.expr, axis, call.attrs.mode)
-            return taken if indices.shape else relax.op.expand_dims(bind(taken), axis)
-
-        if len(indices.shape) <= 1 and call.attrs.mode != "nan":
-            return axis, indices.shape[0] if indices.shape else 1, take
-    elif root.op == "strided_slice" and isinstance(axes := call.args[1], relax.Tuple):
-        if len(axes.fields) == 1:
-            axis = int(axes.fields[0]) % rank
-            return (
-                axis,
-                root.shape[axis],
-                lambda x: relax.Call(call.op, [x, *call.args[1:]], call.attrs),
-            )
-    elif root.op == "call_tir" and len(root.args) == 2 and _copies_last_token(module[call.args[0]]):
-        last = relax.prim_value(source.shape[1] - 1)
-        return 1, 1, lambda x: relax.op.expand_dims(bind(relax.op.take(x, last, 1)), 1)
+        take = functools.partial(relax.op.take, indices=indices.expr, mode=call.attrs.mode)
+        return axis, product(indices.shape), functools.partial(take, axis=axis)
+    if root.op == "strided_slice" and isinstance(axes := call.args[1], relax.Tuple):
+        if len(axes.fields) != 1:
+            return None
+        axis = int(axes.fields[0]) % rank
+        rest = relax.Tuple([relax.prim_value(axis)]), *call.args[2:]
+        return axis, root.shape[axis], lambda x: relax.Call(call.op, [x, *rest], call.attrs)
+    if root.op == "call_tir" and len(root.args) == 2 and _copies_last_token(module[call.args[0]]):
+        return 1, 1, lambda x: relax.op.take(x, relax.prim_value(source.shape[1] - 1), 1)
     return None
 
 
@@ -105,28 +99,27 @@ def _copies_last_token(function: tirx.PrimFunc) -> bool:
     return whole and same(read, (written[0], tokens - 1, written[2]))
 
 
-def _token_operands(node: Node, tokens: Shape) -> list[Node]:
+def _token_axes(node: Node, tokens: Any) -> int:
+    """How many leading axes count the tokens, or 0."""
+    counts = range(1, len(node.shape) + 1)
+    return next((count for count in counts if same(product(node.shape[:count]), tokens)), 0)
+
+
+def _token_operands(node: Node, tokens: Any) -> list[Node]:
     """The operands that `node` reads token by token, if it reads the others alike for all."""
-
-    def has_tokens(node: Node) -> bool:
-        return same(node.shape[: len(tokens)], tokens)
-
     if node.op in _ELEMENTWISE:
-        features = len(node.shape) - len(tokens)
-        own = [arg for arg in node.args if len(arg.shape) == len(node.shape) and has_tokens(arg)]
-        shared = [
-            arg.shape[: max(len(arg.shape) - features, 0)] for arg in node.args if arg not in own
-        ]
-        return own if all(same(size, 1) for shape in shared for size in shape) else []
+        rank, axes = len(node.shape), _token_axes(node, tokens)
+        own = [a for a in node.args if len(a.shape) == rank and _token_axes(a, tokens) == axes]
+        shared = [((1,) * rank + arg.shape)[-rank:] for arg in node.args if arg not in own]
+        return own if all(same(product(shape[:axes]), 1) for shape in shared) else []
     if node.op == "item":  # A tuple cannot be gathered, so the split moves too.
         split = node.args[0]
-        moves = split.op == "split" and _token_operands(split, tokens)
-        return node.args if moves else []
-    if not node.args or not has_tokens(x := node.args[0]):
+        return node.args if split.op == "split" and _token_operands(split, tokens) else []
+    if not node.args or not (axes := _token_axes(x := node.args[0], tokens)):
         return []
     if node.op == "view":
         return [x]
-    if len(x.shape) == len(tokens) or x in node.args[1:]:
+    if len(x.shape) == axes or x in node.args[1:]:
         return []
     if node.op == "matmul":
         return [x] * (len(node.args[1].shape) == 2)

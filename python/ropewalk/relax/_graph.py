@@ -189,11 +189,12 @@ def reshaped(node: Node, shape: Sequence[Any]) -> Any:
     return node.expr if same(node.shape, tuple(shape)) else relax.op.reshape(node.expr, list(shape))
 
 
+def rows_shape(shape: Shape) -> Shape:
+    return product(shape[:-1]), shape[-1]
+
+
 def as_rows(node: Node) -> Any:
-    """The kernels take rows as a tensor of rank 2 or 3."""
-    if len(node.shape) in (2, 3):
-        return node.expr
-    return reshaped(node, (product(node.shape[:-1]), node.shape[-1]))
+    return reshaped(node, rows_shape(node.shape))
 
 
 @dataclass
@@ -205,7 +206,3 @@ class Kernel:
     shape: Shape  # of its output, which holds the node's elements in order unless `axes` is set
     fused: Sequence[str] = ()  # for the log
     axes: Sequence[int] | None = None  # a permutation to apply to the output
-
-
-def rows_shape(shape: Shape) -> Shape:
-    return shape if len(shape) in (2, 3) else (product(shape[:-1]), shape[-1])

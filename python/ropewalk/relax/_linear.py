@@ -97,8 +97,8 @@ def _kernel(root: Node, layer: _Layer, dtype: str) -> Kernel:
         "residual": layer.residual,
         "transposed weight": any(part.is_transposed for part in layer.projections),
     }
-    shape = root.shape if same(root.shape[-1], features) else (*x.shape[:-1], features)
-    return Kernel("linear", arguments, rows_shape(shape), [name for name in fused if fused[name]])
+    shape = product(x.shape[:-1]), features
+    return Kernel("linear", arguments, shape, [name for name in fused if fused[name]])
 
 
 def with_constant_weights(node: Node, is_constant: Callable[[Node], bool]) -> Any:

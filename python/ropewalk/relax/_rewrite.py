@@ -104,7 +104,9 @@ class _Rewriter:
         self.writes_in_place = any(node.op in IN_PLACE for node in self.nodes)
         for node, binding in reversed(list(zip(self.nodes, block.bindings, strict=True))):
             if node.escapes or node.expr in needed:
-                if node.dtype and (value := self.replacement(node)) is not None:
+                if node.op == "view":
+                    binding = relax.VarBinding(node.expr, reshaped(node.args[0], node.shape))
+                elif node.dtype and (value := self.replacement(node)) is not None:
                     binding = relax.VarBinding(node.expr, value)
                 for each in (binding, *self._bound[::-1]):
                     needed.update(relax.analysis.free_vars(each.value))
@@ -125,8 +127,6 @@ class _Preparation(_Rewriter):
 
 class _Layers(_Rewriter):
     def replacement(self, node: Node) -> Any:
-        if node.op == "view":
-            return reshaped(node.args[0], node.shape)
         if kernel := _argmax_kernel(node) or self._kernel(node):
             fused = f" ({', '.join(kernel.fused)})" if kernel.fused else ""
             self.notes[f"ropewalk.{kernel.name}{fused}"] += 1

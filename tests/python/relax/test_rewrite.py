@@ -160,6 +160,11 @@ TAKEN = {
     "rank 1": (linear, [V, W], "@linear"),
     "rank 4": (linear, [("b", 3, "n", 16), W], "@linear"),
     "symbolic vocabulary": (linear, [X3, ("vocab", 16)], "@linear"),
+    "rows regrouped": (
+        lambda x, w: op.reshape(linear(x, w), [3, 4, 24]) + op.reshape(x, [3, 4, 24]),
+        [(2, 6, 24), (24, 24)],
+        "@linear",
+    ),
     "one output": (linear, [X, (1, 16)], "@linear"),
     "float32 logits": (lambda x, w: op.astype(linear(x, w), "float32"), [X, W], "@linear"),
     "float32 product": (lambda x, w: linear(x, w, out_dtype="float32"), [X, W], "@linear"),
@@ -223,6 +228,11 @@ TAKEN = {
     ),
     "last row": (
         lambda *a: op.take(mlp(*a), relax.const(4), 1),
+        [X3, V, W2, (16, 24)],
+        "take @linear @linear",
+    ),
+    "rows of a flattened batch": (
+        lambda *a: op.take(op.reshape(mlp(*a), [-1, 16]), relax.const([9, 4]), 0),
         [X3, V, W2, (16, 24)],
         "take @linear @linear",
     ),
