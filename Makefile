@@ -4,6 +4,7 @@
 #   make test           ctest, pytest, ruff, mypy and clang-format
 #   make test-install   install from a wheel, the sdist and git, and run GPT-2 from each
 #   make sanitize       the C++ tests, and long runs of malformed calls and cache operations, under ASan and UBSan
+#   make test-tvm-0.26  the cache on TVM 0.26's runtime
 #   make format
 #   make clean          forget the build and its options
 #
@@ -28,7 +29,7 @@ TVM_FFI := $(shell grep -o -m1 'apache-tvm-ffi==[0-9a-z.]*' pyproject.toml)
 # One build tree serves the package and ctest, so nothing is compiled twice.
 INSTALL = $(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD)
 
-.PHONY: run test test-cpp test-python lint format test-install sanitize clean
+.PHONY: run test test-cpp test-python lint format test-install test-tvm-0.26 sanitize clean
 
 run: $(BUILD)/for-run
 	$(BIN)/ropewalk generate "$$MODEL" "$$PROMPT"
@@ -53,6 +54,11 @@ format: $(BUILD)/for-test
 
 test-install: .venv/build-tools
 	PYTHON=$(PYTHON) tests/install/check.sh
+
+test-tvm-0.26: $(BUILD)/for-test
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/tvm-0.26 apache-tvm==0.26.0
+	PYTHONPATH=build/tvm-0.26 TVM_USE_RUNTIME_LIB=1 \
+		$(BIN)/python -m pytest tests/python/cache/test_cache_histories.py -k 'not tvm'
 
 sanitize: $(BUILD)/for-test
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DPython_EXECUTABLE=$(BIN)/python \

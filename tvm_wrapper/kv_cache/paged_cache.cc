@@ -158,14 +158,18 @@ void PagedCache::BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> 
   }
 }
 
+void PagedCache::MarkStepDone() {
+  if (!table_.step().empty() && !ops::IsCapturing(device_)) done_.Record(device_);
+}
+
 void PagedCache::EndStep(bool every_layer) {
-  if (!ops::IsCapturing(device_)) done_.Record(device_);
+  MarkStepDone();
   table_.EndStep(every_layer);
 }
 
 void PagedCache::UndoStep() {
+  MarkStepDone();
   table_.UndoStep();
-  EndStep(false);
 }
 
 void PagedCache::RequireStep() const {

@@ -81,6 +81,7 @@ class PagedCache {
   tvm::ffi::Tensor Allocate(int64_t count, DLDataType type) const;
   Layer MakeLayer(const LayerSettings& settings) const;
   bool FollowStream();
+  void MarkStepDone();
   void MoveSlots(int pool, std::span<const cache::Move> moves);
   Indices UploadAside(std::span<const int32_t> values);
   void RequireStep() const;

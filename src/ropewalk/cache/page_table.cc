@@ -169,8 +169,8 @@ void PageTable::Pop(int64_t id, int64_t count) {
 
 void PageTable::SetWindow(int64_t id, int64_t size, int64_t sinks) {
   if (!config_.support_sliding_window || config_.free_sliding_pages) {
-    Refuse("the cache must be created with support_sliding_window=True, and without ",
-           "free_sliding_pages");
+    Refuse("a window on a sequence needs support_sliding_window=True and no free_sliding_pages. ",
+           "Beside \"mha_sliding\" layers, it also needs a rope_mode other than \"normal\"");
   }
   if (size < 1 || size > INT32_MAX) Refuse("size is ", size, ", expected a value from 1 to 2^31-1");
   if (sinks < 0 || sinks >= size) {

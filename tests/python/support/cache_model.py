@@ -24,6 +24,7 @@ SMALL = {
     "page_size": 16,
 }
 SCRATCH_ID = 10**6
+GET_LENGTH = "vm.builtin.attention_kv_cache_get_sequence_length"
 
 
 def builtin(name):
@@ -65,6 +66,8 @@ class Builtins:
         return builtin("get_num_available_pages")(self.raw)
 
     def length(self, seq_id):
+        if tvm_ffi.get_global_func(GET_LENGTH, allow_missing=True) is None:  # TVM 0.26
+            return ropewalk.KVCache(self.raw).length(seq_id)
         return builtin("get_sequence_length")(self.raw, seq_id)
 
     def add(self, seq_id):
