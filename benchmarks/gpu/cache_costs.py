@@ -48,22 +48,18 @@ def _ones(device: torch.device, *shape: int) -> torch.Tensor:
     return torch.ones(shape, dtype=torch.float16, device=device)
 
 
-def most_launches(device: torch.device) -> float:
+def most_launches(device: torch.device, windows: dict[str, int]) -> float:
     """The nodes of a graph of one layer: the most over decode, prefill, mixed and tree steps."""
-    lengths, counts = (3000, 700, 0), []
+    cache, counts = FilledCache(History((3000, 700, 0), 1, **windows), device), []
     steps = [({0: 1, 1: 1}, None), ({2: 512}, None), ({0: 512}, None), ({0: 1, 1: 300}, None)]
-    for windows in ({}, {"layer_window": 256}, {"sequence_window": 256}):
-        cache = FilledCache(History(lengths, 1, **windows), device)
-        trees = [] if "sequence_window" in windows else [({0: 64}, [-1] * 64)]
-        for new, parents in steps + trees:
-            graph = torch.cuda.CUDAGraph(keep_graph=True)
-            cache.step(new, parents, graph).run()
-            handle, nodes = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
-            if error := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(
-                handle, None, ctypes.byref(nodes)
-            ):
-                raise RuntimeError(f"cuGraphGetNodes gave the error {error}")
-            counts.append(nodes.value)
+    trees = [] if "sequence_window" in windows else [({0: 64}, [-1] * 64)]
+    for new, parents in steps + trees:
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        cache.step(new, parents, graph).run()
+        handle, nodes = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
+        if error := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(nodes)):
+            raise RuntimeError(f"cuGraphGetNodes gave the error {error}")
+        counts.append(nodes.value)
     return max(counts)
 
 

@@ -252,8 +252,14 @@ class Catalog:
         def row(name: str, most: float, measure: Callable[..., float], *sizes: object) -> Row:
             return Row("cache-costs", name, figure=partial(measure, self.device, *sizes), most=most)
 
-        if self.device.type == "cuda":
-            yield row("Launches for a layer, in any unforked step", 2, cache_costs.most_launches)
+        for name, windows in {
+            "a full layer": {},
+            "a sliding layer": {"layer_window": 256},
+            "a layer with inline RoPE": {"sequence_window": 256},
+        }.items():
+            if self.device.type == "cuda":
+                name = f"Launches for {name}, in any unforked step"
+                yield row(name, 2, cache_costs.most_launches, windows)
         for batch, idle in ((1, 0), (128, 0), (128, 20_000)):
             name = f"Host us to begin and end a decode, {batch} x 4k, {idle:,} idle sequences"
             sizes = len(self._sizes([K] * batch)), self._size(4 * K), self._size(idle)

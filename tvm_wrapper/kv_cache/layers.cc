@@ -89,26 +89,29 @@ void PagedCache::AttendPages(const LayerCall& call, Keys keys, Rows<const void> 
   p.sinks = sinks;
   p.sm_scale = static_cast<float>(call.sm_scale * layer.score_factor);
   ops::CheckRules(p, call.device);
-  ops::Launch(p, call.device);
-  if (!shares) return;
+  if (!shares) return ops::Launch(p, call.device);
 
-  // Cascade attention: the rows of all sharers read their prefix together.
-  indices_.Describe(layer.group, Keys::kShared, capturing_, p);
-  p.out = {shared_out_.data_ptr(), int64_t{p.num_qo_heads} * p.v_dim, p.v_dim};
-  p.lse = {own_lse.data + lse_.size(0) / 2, p.num_qo_heads, 1};
-  p.sinks = nullptr;
+  // Cascade attention: the rows of all sharers read their prefix together. That pass comes first,
+  // so that the short one plans its work meanwhile.
+  AttentionParams prefix = p;
+  indices_.Describe(layer.group, Keys::kShared, capturing_, prefix);
+  prefix.out = {shared_out_.data_ptr(), int64_t{p.num_qo_heads} * p.v_dim, p.v_dim};
+  prefix.lse = {own_lse.data + lse_.size(0) / 2, p.num_qo_heads, 1};
+  prefix.sinks = nullptr;
+  ops::Launch(prefix, call.device);
   ops::Launch(p, call.device);
-  ops::Launch(MergeParams{.dtype = dtype_,
-                          .num_tokens = p.num_tokens,
-                          .num_heads = p.num_qo_heads,
-                          .head_dim = p.v_dim,
-                          .a = {out.data, out.token_stride, out.head_stride},
-                          .b = {p.out.data, p.out.token_stride, p.out.head_stride},
-                          .a_lse = {lse.data, lse.token_stride, lse.head_stride},
-                          .b_lse = {p.lse.data, p.lse.token_stride, p.lse.head_stride},
-                          .out = out,
-                          .out_lse = lse},
-              call.device);
+  ops::Launch(
+      MergeParams{.dtype = dtype_,
+                  .num_tokens = p.num_tokens,
+                  .num_heads = p.num_qo_heads,
+                  .head_dim = p.v_dim,
+                  .a = {out.data, out.token_stride, out.head_stride},
+                  .b = {prefix.out.data, prefix.out.token_stride, prefix.out.head_stride},
+                  .a_lse = {lse.data, lse.token_stride, lse.head_stride},
+                  .b_lse = {prefix.lse.data, prefix.lse.token_stride, prefix.lse.head_stride},
+                  .out = out,
+                  .out_lse = lse},
+      call.device);
 }
 
 void PagedCache::Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks,

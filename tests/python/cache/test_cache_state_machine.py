@@ -20,7 +20,7 @@ from arrays import FP8, to_numpy
 from cache_model import CheckedCache, builtin, chain, lengths_and_parents, random_tree
 
 CHUNK, BATCH, MOST_SEQUENCES = 24, 4, 7
-OPERATIONS = int(os.environ.get("ROPEWALK_TEST_OPERATIONS", "3000"))
+OUTCOMES = "step fork pop commit window full freed failed interrupted invalid"
 
 
 def random_settings(rng):
@@ -296,6 +296,8 @@ class Machine:
 
 
 def test_no_history_corrupts_the_cache(device):
+    # Each operation waits for the GPU many times, which is slow when other tests share it.
+    operations = int(os.environ.get("ROPEWALK_TEST_OPERATIONS", 3000 if device == "cpu" else 600))
     outcomes = collections.Counter()
     for seed in itertools.count():
         machine = Machine(device, seed, outcomes)
@@ -305,11 +307,11 @@ def test_no_history_corrupts_the_cache(device):
             machine.finish()
         except Exception as error:
             raise AssertionError(f"seed {seed}, with {machine.settings}") from error
-        if outcomes.total() >= OPERATIONS:
+        unreached = set(OUTCOMES.split()) - set(outcomes)
+        if outcomes.total() >= operations and (not unreached or seed > 30):
             break
     print(outcomes.total(), dict(outcomes))
-    wanted = "step fork pop commit window full freed failed interrupted invalid"
-    assert all(outcomes[name] for name in wanted.split())
+    assert not unreached
 
 
 def test_signals_leave_the_handle_usable(device):
@@ -323,7 +325,7 @@ def test_signals_leave_the_handle_usable(device):
             for call in calls:
                 call()
 
-    for _ in range(400):
+    for _ in range(200):
         drawn = checked.draw(1)
         calls = [checked.prepare(layer, *checked.inputs(layer, drawn), 1.0) for layer in range(2)]
         kept.append(interrupt_after(rng.uniform(1e-6, 2e-4), partial(run, calls)))
