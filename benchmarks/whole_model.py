@@ -7,6 +7,7 @@ python -m benchmarks.whole_model report FILE... [--chart FILE]
 
 import argparse
 import json
+import re
 import statistics
 import sys
 import time
@@ -85,9 +86,10 @@ def print_profile(run: Callable[[], Any]) -> None:
     for previous, event in zip([None, *events], events, strict=False):
         span = event.time_range
         own = span.end - (previous.time_range.end if previous else span.start)
-        charged[event.name] += own
-        counts[event.name] += 1
-        lines.append(f"{own:9.1f} us, resident {span.end - span.start:9.1f}  {event.name[:90]}")
+        name = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name)
+        charged[name] += own
+        counts[name] += 1
+        lines.append(f"{own:9.1f} us, resident {span.end - span.start:9.1f}  {name[:90]}")
     middle = len(lines) // 2
     print("\n...\n".join(map("\n".join, (lines[:6], lines[middle : middle + 10], lines[-6:]))))
     for name, total in charged.most_common():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import tvm
@@ -28,11 +29,17 @@ def build(contender: str, config: DecoderConfig, target: Target, path: Path) -> 
     if contender == "ropewalk":
         build.build_library(config, target, path)
         return
-    with build.tvm_target(target) as machine:
+    # TVMScript would spend most of its time in inspect.getmodule, and TVM's elimination of common
+    # subexpressions fails on its own cache with Llama 3's RoPE. nvcc and LLVM eliminate them too.
+    with (
+        mock.patch("inspect.getmodule", lambda *arguments: None),
+        tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}),
+        build.tvm_target(target) as machine,
+    ):
         module = Decoder(config, target, TIRPagedKVCache).export()
-    if target.device == "cuda":
-        module = build.with_forward_short(module)
-    ropewalk.relax.export_library(tvm.compile(module, machine), path, target.arch)
+        if target.device == "cuda":
+            module = build.with_forward_short(module)
+        ropewalk.relax.export_library(tvm.compile(module, machine), path, target.arch)
 
 
 def _builtin(name: str, *arguments: Any) -> None:

@@ -23,10 +23,10 @@ _Bind = Callable[[Any], Any]
 _Gather = tuple[int, Any, Callable[[Any], Any]]  # the axis, how many it keeps, and the operation
 
 
-def hoisted_gather(root: Node, module: tvm.IRModule, bind: _Bind) -> Any:
+def hoisted_gather(root: Node, builder: relax.BlockBuilder, bind: _Bind) -> Any:
     """`bind` gives a variable for a call whose operands are variables."""
     source = root.args[1 if root.op == "call_tir" else 0] if len(root.args) > 1 else None
-    if not (source and source.shape and (found := _gather(root, source, module))):
+    if not (source and source.shape and (found := _gather(root, source, builder))):
         return None
     axis, count, gather = found
     length = source.shape[axis]
@@ -65,7 +65,7 @@ def hoisted_gather(root: Node, module: tvm.IRModule, bind: _Bind) -> Any:
     return relax.op.reshape(build(source), list(root.shape))
 
 
-def _gather(root: Node, source: Node, module: tvm.IRModule) -> _Gather | None:
+def _gather(root: Node, source: Node, builder: relax.BlockBuilder) -> _Gather | None:
     call, rank = root.value, len(source.shape)
     if root.op == "take" and call.attrs.axis is not None and call.attrs.mode != "nan":
         axis, indices = call.attrs.axis % rank, root.args[1]
@@ -77,7 +77,11 @@ def _gather(root: Node, source: Node, module: tvm.IRModule) -> _Gather | None:
         axis = int(axes.fields[0]) % rank
         rest = relax.Tuple([relax.prim_value(axis)]), *call.args[2:]
         return axis, root.shape[axis], lambda x: relax.Call(call.op, [x, *rest], call.attrs)
-    if root.op == "call_tir" and len(root.args) == 2 and _copies_last_token(module[call.args[0]]):
+    if (
+        root.op == "call_tir"
+        and len(root.args) == 2
+        and _copies_last_token(builder.get()[call.args[0]])
+    ):
         return 1, 1, lambda x: relax.op.take(x, relax.prim_value(source.shape[1] - 1), 1)
     return None
 

@@ -50,6 +50,10 @@ class Node:
         rank, axes = len(self.shape), self.value.attrs.axes
         return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
 
+    def pieces(self) -> list["Node"]:
+        """Of concat."""
+        return self.args[0].args if self.args[0].op == "tuple" else self.args
+
     def acts_on_last_axis(self, axes: Any) -> bool:
         axes = [axes] if isinstance(axes, int) else axes or []
         return [int(axis) for axis in axes] in ([-1], [len(self.args[0].shape) - 1])

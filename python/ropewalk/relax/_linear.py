@@ -140,7 +140,7 @@ def _layers(node: Node, dtype: str, on_cpu: bool) -> Iterator[_Layer]:
     if node.op == "concat" and node.value.attrs.axis is not None:
         # Heads side by side are features side by side.
         axis = int(node.value.attrs.axis)
-        pieces = node.args[0].args if node.args[0].op == "tuple" else node.args
+        pieces = node.pieces()
         found = [_projection(origin(piece, dtype, keep=0), dtype, on_cpu) for piece in pieces]
         parts = [
             part
@@ -170,6 +170,10 @@ def _activated(node: Node, dtype: str, on_cpu: bool) -> _Layer | None:
     if activated and (part := _projection(activated[1], dtype, on_cpu)):
         return _Layer([part], activated[0])
     return None
+
+
+def is_projection(node: Node, dtype: str) -> bool:
+    return _projection(node, dtype, on_cpu=False) is not None
 
 
 def _projection(node: Node, dtype: str, on_cpu: bool) -> _Projection | None:

@@ -23,6 +23,7 @@ from ._graph import (
     same,
     stored,
 )
+from ._head_norms import joined_heads
 from ._linear import gate_kernel, linear_kernel, with_constant_weights
 
 _logger = logging.getLogger(__package__)
@@ -48,19 +49,20 @@ def _rewrite_module(module: tvm.IRModule, context: tvm.transform.PassContext) ->
         raise ValueError(f"ropewalk.relax: the target is {kind}, expected a CPU or CUDA")
     module = relax.transform.ConvertToDataflow(min_size=1)(module)
     for rewriter in (_Preparation, _Layers, _ConstantWeights):
-        module = module.clone()
+        builder = relax.BlockBuilder(module)
         for name, function in module.functions_items():
             if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
-                module[name] = rewriter(module, kind != "cuda").function(name.name_hint, function)
-        module = relax.transform.Normalize()(module)
+                rewritten = rewriter(builder, kind != "cuda").function(name.name_hint, function)
+                builder.update_func(name, rewritten)
+        module = relax.transform.Normalize()(builder.get())
     return module
 
 
 class _Rewriter:
     """Goes from a block's results to its inputs, so that the largest match comes first."""
 
-    def __init__(self, module: tvm.IRModule, on_cpu: bool) -> None:
-        self.module, self.on_cpu = module, on_cpu
+    def __init__(self, builder: relax.BlockBuilder, on_cpu: bool) -> None:
+        self.builder, self.on_cpu = builder, on_cpu
         self.notes: Counter[str] = Counter()
         self._bound: list[relax.Binding] = []
 
@@ -69,7 +71,7 @@ class _Rewriter:
 
     def bind(self, value: Any) -> relax.Var:
         """Names a value that a replacement uses more than once."""
-        value = relax.BlockBuilder().normalize(value)
+        value = self.builder.normalize(value)
         self._bound.append(relax.VarBinding(relax.DataflowVar("part", value.ty), value))
         return self._bound[-1].var
 
@@ -119,9 +121,12 @@ class _Rewriter:
 
 class _Preparation(_Rewriter):
     def replacement(self, node: Node) -> Any:
-        if (hoisted := hoisted_gather(node, self.module, self.bind)) is not None:
+        if (hoisted := hoisted_gather(node, self.builder, self.bind)) is not None:
             self.notes["a gather of tokens moved before the layers that led to it"] += 1
             return hoisted
+        if (joined := joined_heads(node, self.builder, self.bind)) is not None:
+            self.notes["q, k and v kept side by side"] += 1
+            return joined
         return as_matmul(node, self.on_cpu)
 
 

@@ -108,6 +108,16 @@ def qkv(x, w, q, k, v, bias, axis=2):
     )
 
 
+def normed_heads(x, q, k, v, q_norm, k_norm):
+    q, k, v = (once(op.reshape(part, [*x.ty.shape.values[:2], -1, 8])) for part in (q, k, v))
+    return op.concat([q_norm(q), k_norm(k), v], 2)
+
+
+def thirds(x, w):
+    parts = once(op.split(linear(x, w), [32, 40], -1))
+    return [once(parts[index]) for index in range(3)]
+
+
 def flip(x):
     return op.permute_dims(x, [0, 1, 3, 2])
 
@@ -211,6 +221,30 @@ TAKEN = {
     "gate alone": (gated_halves, [("n", 20)], "@gated_activation"),
     "gate of two": (lambda g, u: op.multiply(nn.relu(g), u), [X3, X3], "@gated_activation"),
     "q, k, v": (qkv, [X3, V, W, (8, 16), (8, 16), B], "@linear"),
+    "q and k normed": (
+        lambda x, q, k, v, a, b: normed_heads(
+            x,
+            linear(x, q),
+            linear(x, k),
+            linear(x, v),
+            lambda q: rms(q, a),
+            lambda k: rms(k, plus(b, 1)),
+        ),
+        [X3, W, (8, 16), (8, 16), (8,), (8,)],
+        "@linear call_tir",
+    ),
+    "split and normed": (
+        lambda x, w, a, b: normed_heads(
+            x, *thirds(x, w), lambda q: onnx_layer_norm(q, a, b), variance_norm
+        ),
+        [X3, W2, (8,), (8,)],
+        "@linear call_tir",
+    ),
+    "split and joined": (
+        lambda x, w: normed_heads(x, *thirds(x, w), once, once),
+        [X3, W2],
+        "@linear",
+    ),
     "norm with a bias": (lambda x, w, b: op.add(rms(x, w), b), [X, V, V], "@norm"),
     "norm of heads": (rms, [HEADS, (8,)], "@norm"),
     "norm of odd size": (rms, [("n", 13), (13,)], "@norm"),
@@ -321,6 +355,11 @@ LOOKALIKES = {
         lambda *arguments: qkv(*arguments, axis=1),
         [X3, V, W, W, W, B],
         "@norm @linear @linear @linear concat",
+    ),
+    "joined in another order": (
+        lambda x, w: normed_heads(x, *thirds(x, w)[::-1], once, once),
+        [X3, W2],
+        "@linear split concat",
     ),
     "norm of columns": (
         lambda x: op.multiply(x, op.rsqrt(plus(mean(op.square(x), keepdims=False), 0.1))),
