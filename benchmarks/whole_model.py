@@ -124,6 +124,8 @@ def measure(
             ms["host"] = statistics.median(ours.host_seconds) * 1e3
             if arguments.profile:
                 print_profile(ours.run)
+            elif step.past:
+                ms["loop"] = ours.loop_ms()
         del ours
     if arguments.graph and like.is_cuda:
         # The default stream cannot be captured, and a cache keeps the stream that it was made on.

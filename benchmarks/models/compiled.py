@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import tvm
 import tvm_ffi
@@ -15,9 +16,13 @@ from tvm_ffi import Shape
 import ropewalk
 from ropewalk._models.config import DecoderConfig
 from ropewalk._models.model import Model
+from ropewalk._models.sampling import GREEDY
 from ropewalk._models.target import Target
+from ropewalk._models.transfers import Download
 
 from .shapes import Step
+
+_LOOP = 12  # steps
 
 
 def build(contender: str, config: DecoderConfig, target: Target, path: Path) -> None:
@@ -82,12 +87,14 @@ class Decoder:
     ) -> None:
         self.model, self.step = model, step
         # Two sets take turns, since the model does not upload the same tokens twice.
-        self.turns = [
-            dict(enumerate(tokens)),
-            {i: [t[0] ^ 1, *t[1:]] for i, t in enumerate(tokens)},
-        ]
+        self.turns: list[Any] = [tokens, [[first ^ 1, *rest] for first, *rest in tokens]]
+        if step.past:
+            self.turns = [[token for (token,) in turn] for turn in self.turns]
+        self.sequences, self.download = list(range(step.batch)), Download(model.device, step.batch)
         self.positions = [step.past + step.new] * step.batch
-        raw = model.create_raw_cache(self.positions, max(step.past, step.new))
+        raw = model.create_raw_cache(
+            [self.positions[0] + _LOOP] * step.batch, max(step.past, step.new)
+        )
         self.cache: Any = _StockCache(raw) if stock else ropewalk.KVCache(raw)
         self.host_seconds: list[float] = []
         for sequence in range(step.batch):
@@ -97,17 +104,29 @@ class Decoder:
                     for layer in range(0 if stock else layers):
                         self.cache.attention(layer, history)
 
+    def launch(self) -> Any:
+        if self.step.past:
+            return self.model.decode(self.cache, self.sequences, self.turns[0])
+        return self.model.step(self.cache, dict(enumerate(self.turns[0])))
+
     def logits(self) -> torch.Tensor:
-        result = torch.from_numpy(self.model.step(self.cache, self.turns[0]).numpy())
+        result = torch.from_numpy(self.launch().numpy())
         self.undo()
         return result
 
     def run(self) -> list[int]:
         self.turns.reverse()
         start = time.perf_counter()
-        logits = self.model.step(self.cache, self.turns[0])
+        self.model.choose(self.launch(), self.positions, GREEDY, self.download)
         self.host_seconds.append(time.perf_counter() - start)
-        return self.model.choose(logits, self.positions)
+        return self.download.wait()
+
+    def loop_ms(self) -> float:
+        """The time from token to token in the loop of `generate`, which queues a step ahead."""
+        past, batch = self.step.past, self.step.batch
+        tokens, lengths = dict(enumerate(self.turns[0])), [past] * batch
+        steps = self.model.continuation(self.cache, tokens, lengths, [past + _LOOP] * batch)
+        return float(np.median(np.diff([time.perf_counter() for _ in steps]))) * 1e3
 
     def undo(self) -> None:
         for sequence in range(self.step.batch):
@@ -117,7 +136,7 @@ class Decoder:
     def captured(self) -> Iterator[Callable[[], Any]]:
         """The step as a CUDA graph, on the stream that PyTorch and TVM share."""
         batch, new = self.step.batch, self.step.new
-        tokens = torch.tensor(list(self.turns[0].values()), dtype=torch.int32).flatten().cuda()
+        tokens = torch.tensor(self.turns[0], dtype=torch.int32).flatten().cuda()
         rows = torch.arange(1, batch + 1, dtype=torch.int32).cuda() * new - 1
         chosen = torch.empty_like(rows)
         inputs = [tvm.runtime.from_dlpack(tensor) for tensor in (tokens, rows)]

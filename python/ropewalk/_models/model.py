@@ -1,8 +1,8 @@
 """A compiled decoder on a device, and decoding with it."""
 
-import ctypes
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,47 +18,23 @@ from ropewalk._models.devices import open_device
 from ropewalk._models.errors import UserError
 from ropewalk._models.parameters import Array
 from ropewalk._models.sampling import GREEDY, Sampling
+from ropewalk._models.transfers import Download, Upload
 
 PAGE_SIZE = 16
 CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
-INVARIANT_ROWS = 128  # Up to this many rows, ropewalk.linear gives a row the same bits.
+_ROWS = 128  # Up to this many rows, ropewalk.linear gives a row the same bits.
 _SHORT_STEP = 8  # Up to this many tokens, a CUDA folder's forward_short may be faster.
 
 Pieces = dict[int, Sequence[int]]  # The tokens that a step adds to each sequence.
 
 
-class _Integers:
-    """An int32 vector on the device. It keeps its memory, which a GPU is slow to allocate."""
+@dataclass
+class _Choice:
+    """The tokens of a step that may still be running."""
 
-    def __init__(self, device: tvm.runtime.Device) -> None:
-        self._storage = tvm.runtime.empty((INVARIANT_ROWS,), "int32", device)
-        self._copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromTo")
-        self._copy_and_wait = tvm_ffi.get_global_func("runtime.TVMTensorCopyToBytes")
-        self._view = tvm_ffi.get_global_func("vm.builtin.reshape")
-        self._host = np.empty(0, np.int32)
-        self._uploaded: list[int] | None = None
-
-    def sized(self, length: int) -> tvm.runtime.Tensor:
-        if length != len(self._host):
-            if length > self._storage.shape[0]:
-                self._storage = tvm.runtime.empty((2 * length,), "int32", self._storage.device)
-            self._host = np.empty(length, np.int32)
-            self._address = ctypes.c_void_p(self._host.ctypes.data)
-            self._staged = tvm_ffi.from_dlpack(self._host)
-            self._tensor = self._view(self._storage, tvm_ffi.Shape((length,)))
-        return self._tensor
-
-    def upload(self, values: list[int]) -> tvm.runtime.Tensor:
-        if values != self._uploaded:
-            tensor = self.sized(len(values))
-            self._host[:] = self._uploaded = values
-            self._copy(self._staged, tensor)
-        return self._tensor
-
-    def download(self) -> list[int]:
-        self._copy_and_wait(self._tensor, self._address, self._host.nbytes)
-        values: list[int] = self._host.tolist()
-        return values
+    sequences: list[int]
+    logits: tvm.runtime.Tensor
+    tokens: Download
 
 
 class Model:
@@ -82,9 +58,8 @@ class Model:
                 for _, values in parameters
             ]
         )
-        self._tokens, self._rows, self._positions, self._chosen = (
-            _Integers(device) for _ in range(4)
-        )
+        self._tokens, self._rows, self._positions = (Upload(device) for _ in range(3))
+        self.runs_ahead = manifest.device == "cuda"
 
     def create_raw_cache(self, lengths: Sequence[int], chunk_size: int = 512) -> Any:
         """TVM's cache object, with room for sequences of these lengths."""
@@ -92,14 +67,12 @@ class Model:
         sizes = (len(lengths), capacity, max(chunk_size, len(lengths)), PAGE_SIZE, 0)
         return self.machine["create_kv_cache"](*(tvm_ffi.Shape((size,)) for size in sizes))
 
-    def forward(
-        self, tokens: Iterable[int], rows: Iterable[int], raw_cache: Any
-    ) -> tvm.runtime.Tensor:
+    def forward(self, tokens: Any, rows: Iterable[int], raw_cache: Any) -> tvm.runtime.Tensor:
         """The logits of `rows`, on the device, for the step that the cache has begun."""
-        tokens = list(tokens)
-        forward = self._forward_short if len(tokens) <= _SHORT_STEP else self._forward
-        inputs = self._tokens.upload(tokens), self._rows.upload(list(rows))
-        return forward(*inputs, raw_cache, self.weights)
+        if not isinstance(tokens, tvm_ffi.Tensor):
+            tokens = self._tokens(list(tokens))
+        forward = self._forward_short if tokens.shape[0] <= _SHORT_STEP else self._forward
+        return forward(tokens, self._rows(list(rows)), raw_cache, self.weights)
 
     def step(self, cache: ropewalk.KVCache, pieces: Pieces) -> tvm.runtime.Tensor:
         """Extend each sequence by its piece, and give the logits after each."""
@@ -108,17 +81,23 @@ class Model:
         with cache.step(list(pieces), lengths):
             return self.forward(itertools.chain.from_iterable(pieces.values()), rows, cache.raw)
 
+    def decode(self, cache: ropewalk.KVCache, sequences: list[int], tokens: Any) -> Any:
+        """`step` for one token each, given as a list or on the device."""
+        with cache.step(sequences, [1] * len(sequences)):
+            return self.forward(tokens, range(len(sequences)), cache.raw)
+
     def choose(
-        self, logits: tvm.runtime.Tensor, positions: list[int], sampling: Sampling = GREEDY
-    ) -> list[int]:
+        self, logits: Any, positions: list[int], sampling: Sampling, tokens: Download
+    ) -> Download:
         """A token for each row. Its position selects its noise, so the batch has no say."""
-        out = self._chosen.sized(len(positions))
+        out = tokens.destination(len(positions))
         if sampling.temperature:
             settings = sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed
-            _library.function("sample")(logits, *settings, self._positions.upload(positions), out)
+            _library.function("sample")(logits, *settings, self._positions(positions), out)
         else:
             _library.function("argmax")(logits, out)
-        return self._chosen.download()
+        tokens.start()
+        return tokens
 
     def generate(
         self,
@@ -139,29 +118,62 @@ class Model:
         cache = ropewalk.KVCache(self.create_raw_cache(ends, chunk_size))
         for index in range(len(prompts)):
             cache.add(index)
-        lengths = [0] * len(prompts)
-        steps, is_prefill = prefill_steps(prompts, chunk_size), True
+        tokens, download = dict.fromkeys(range(len(prompts)), 0), Download(self.device, _ROWS)
+        for pieces in prefill_steps(prompts, chunk_size):
+            logits, positions = self.step(cache, pieces), [len(prompts[i]) for i in pieces]
+            chosen = self.choose(logits, positions, sampling, download).wait()
+            for row, index in enumerate(pieces):
+                self._check_finite(logits, row, chosen[row])
+                tokens[index] = chosen[row]
+        yield dict(tokens)
+        yield from self.continuation(cache, tokens, list(map(len, prompts)), ends, sampling)
+
+    def continuation(
+        self,
+        cache: ropewalk.KVCache,
+        tokens: dict[int, int],
+        lengths: list[int],
+        ends: list[int],
+        sampling: Sampling = GREEDY,
+    ) -> Iterator[dict[int, int]]:
+        """Decode from `tokens`, until each sequence has its length in `ends` or ends its text.
+
+        While the batch stays the same, a step is queued before the tokens of the last have come
+        back, so that a GPU never waits for the host.
+        """
+        downloads = itertools.cycle([Download(self.device, _ROWS) for _ in range(2)])
+        stops = set(self.manifest.eos_token_ids)
+
+        def launch(sequences: list[int], inputs: Any) -> _Choice:
+            logits = self.decode(cache, sequences, inputs)
+            for index in sequences:
+                lengths[index] += 1
+            positions = [lengths[index] for index in sequences]
+            download = self.choose(logits, positions, sampling, next(downloads))
+            return _Choice(sequences, logits, download)
+
+        ahead = None
         while True:
-            tokens: dict[int, int] = {}
-            for pieces in steps:
-                logits = self.step(cache, pieces)
-                for index, piece in pieces.items():
-                    lengths[index] += len(piece)
-                chosen = self.choose(logits, [lengths[index] for index in pieces], sampling)
-                # An overflow anywhere fills its row with NaN, which gives token 0.
-                for row, token in enumerate(chosen):
-                    if is_prefill or token == 0:
-                        self._check_finite(logits, row, token)
-                tokens.update(zip(pieces, chosen, strict=True))
-            if not tokens:
+            live = [
+                i for i, t in tokens.items() if t not in stops and (ahead or lengths[i] < ends[i])
+            ]
+            if not live:
                 return
-            yield dict(sorted(tokens.items()))
-            is_prefill = False
-            steps = _packed(
-                (index, [token])
-                for index, token in tokens.items()
-                if token not in self.manifest.eos_token_ids and lengths[index] < ends[index]
-            )
+            inputs, tokens = tokens, {}
+            for start in range(0, len(live), _ROWS):
+                batch = live[start : start + _ROWS]
+                choice, ahead = ahead or launch(batch, [inputs[index] for index in batch]), None
+                is_steady = self.runs_ahead and choice.sequences == live
+                if is_steady and all(lengths[index] < ends[index] for index in live):
+                    ahead = launch(live, choice.tokens.tensor)
+                chosen = choice.tokens.wait()
+                tokens.update(zip(choice.sequences, chosen, strict=True))
+                # An overflow anywhere fills its row with NaN, which gives token 0.
+                for row in range(len(chosen)) if 0 in chosen else ():
+                    if chosen[row] == 0 and choice.sequences[row] in batch:
+                        self._check_finite(choice.logits, row, 0)
+            tokens = {index: tokens[index] for index in live}
+            yield dict(tokens)
 
     def _check_finite(self, logits: tvm.runtime.Tensor, row: int, token: int) -> None:
         offset = 4 * (row * logits.shape[1] + token)
@@ -197,16 +209,14 @@ def prefill_steps(prompts: Sequence[Sequence[int]], chunk_size: int) -> Iterator
     A prompt's cuts, and the kind of step that each piece is in, do not depend on the other prompts,
     so neither do its results. The cache takes a step of single tokens for a decode step.
     """
-    limit = min(chunk_size, INVARIANT_ROWS)
+    limit = min(chunk_size, _ROWS)
     for start in range(0, max(map(len, prompts)), chunk_size):
         pieces = list(enumerate(prompt[start : start + chunk_size] for prompt in prompts))
         yield from _packed((index, piece) for index, piece in pieces if len(piece) == 1)
         yield from _packed(((index, piece) for index, piece in pieces if len(piece) > 1), limit)
 
 
-def _packed(
-    pieces: Iterable[tuple[int, Sequence[int]]], limit: int = INVARIANT_ROWS
-) -> Iterator[Pieces]:
+def _packed(pieces: Iterable[tuple[int, Sequence[int]]], limit: int = _ROWS) -> Iterator[Pieces]:
     """Steps of up to `limit` tokens. A longer piece has a step to itself."""
     step: Pieces = {}
     size = 0

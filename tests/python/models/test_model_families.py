@@ -1,6 +1,7 @@
 """Logits and greedy tokens against transformers, on the CPU."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import checkpoints
 from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.model import prefill_steps
 from ropewalk._models.parameters import parameter_specs
+from ropewalk._models.sampling import Sampling
 from ropewalk._models.source import CheckpointSource
 
 pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("compile_cache")]
@@ -136,6 +138,22 @@ def test_a_prompt_has_the_same_logits_in_any_batch(tmp_path):
     np.testing.assert_array_equal(logits(prompts), [logits([prompt])[0] for prompt in prompts])
     alone = [checkpoints.greedy(model, [prompt], 8)[0] for prompt in prompts]
     assert checkpoints.greedy(model, prompts, 8, chunk_size=32) == alone
+
+
+def test_running_a_step_ahead_changes_no_token(tmp_path):
+    model = load(checkpoints.save_seeded("llama3", tmp_path))
+    prompts = [seeded_tokens(length, length) for length in (5, 9, 150, 1, 20, 33)]
+    for sampling in (Sampling(), Sampling(temperature=1.0)):
+        model.runs_ahead, model.manifest = False, replace(model.manifest, eos_token_ids=())
+        whole = checkpoints.greedy(model, prompts, 24, sampling=sampling)
+        stops = whole[0][0], whole[1][3], whole[3][4], whole[4][-2]
+        ends = [next((i + 1 for i, t in enumerate(new) if t in stops), None) for new in whole]
+        model.runs_ahead, model.manifest = True, replace(model.manifest, eos_token_ids=stops)
+        expected = [new[:end] for new, end in zip(whole, ends, strict=True)]
+        assert len(set(map(len, expected))) > 3
+        assert checkpoints.greedy(model, prompts, 24, sampling=sampling) == expected
+        many = checkpoints.greedy(model, prompts[:2] * 70, 24, sampling=sampling)
+        assert many == expected[:2] * 70
 
 
 def test_steps_keep_a_prompt_on_the_same_kernels_in_any_batch():
