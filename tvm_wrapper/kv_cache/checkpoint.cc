@@ -1,5 +1,4 @@
-// TVM's checkpoints, in its format 1: JSON about one sequence, and a tensor of pages for each
-// layer.
+// TVM's checkpoints, format 1: JSON about one sequence, and a tensor of pages for each layer.
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/extra/json.h>
 

@@ -6,7 +6,9 @@
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/optional.h>
 
+#include <iterator>
 #include <set>
+#include <sstream>
 
 #include "ropewalk/ops/refuse.h"
 #include "tvm_wrapper/builtin.h"
@@ -217,6 +219,24 @@ struct WithTheRest final : Base {
 using CacheUpTo026 = WithTheRest<WithAttention<CacheObj>>;
 using Cache027 = WithTheRest<WithSharedKv<WithAttention<WithCheckpoints>>>;
 
+constexpr char kBuiltinsUpTo026[] =
+    "clear add_sequence remove_sequence fork_sequence popn begin_forward end_forward empty "
+    "get_num_available_pages get_total_sequence_length enable_sliding_window_for_seq "
+    "commit_accepted_token_tree_nodes disagg_prepare_recv disagg_mark_send "
+    "attention_with_fused_qkv self_attention cross_attention append_mla_kv "
+    "merge_attn_output_inplace get_query_positions debug_get_kv debug_get_kv_mla";
+constexpr char kBuiltinsFrom027[] =
+    "get_checkpoint_metadata get_layout_hash export_page_group prepare_import import_page_group "
+    "finish_import get_sequence_length attention_with_shared_kv";
+// Of an older type of cache, which shares their prefix.
+constexpr char kOtherBuiltins[] =
+    "create update append window_override window_override_with_sinks view array_popn array_clear";
+
+std::set<std::string> Words(const char* text) {
+  std::istringstream words(text);
+  return {std::istream_iterator<std::string>(words), {}};
+}
+
 }  // namespace
 
 Interface RecognizeInterface() {
@@ -229,37 +249,10 @@ Interface RecognizeInterface() {
       if (name.starts_with(prefix)) found.insert(name.substr(prefix.size()));
     }
   }
-  // An older cache of another type shares the prefix.
-  for (const char* name : {"create", "update", "append", "window_override",
-                           "window_override_with_sinks", "view", "array_popn", "array_clear"}) {
-    found.erase(name);
-  }
-  std::set<std::string> known{"clear",
-                              "add_sequence",
-                              "remove_sequence",
-                              "fork_sequence",
-                              "popn",
-                              "begin_forward",
-                              "end_forward",
-                              "empty",
-                              "get_num_available_pages",
-                              "get_total_sequence_length",
-                              "enable_sliding_window_for_seq",
-                              "commit_accepted_token_tree_nodes",
-                              "disagg_prepare_recv",
-                              "disagg_mark_send",
-                              "attention_with_fused_qkv",
-                              "self_attention",
-                              "cross_attention",
-                              "append_mla_kv",
-                              "merge_attn_output_inplace",
-                              "get_query_positions",
-                              "debug_get_kv",
-                              "debug_get_kv_mla"};
+  for (const std::string& name : Words(kOtherBuiltins)) found.erase(name);
+  std::set<std::string> known = Words(kBuiltinsUpTo026);
   if (found == known) return Interface::kUpTo026;
-  known.insert({"get_checkpoint_metadata", "get_layout_hash", "export_page_group", "prepare_import",
-                "import_page_group", "finish_import", "get_sequence_length",
-                "attention_with_shared_kv"});
+  known.merge(Words(kBuiltinsFrom027));
   return found == known ? Interface::k027 : Interface::kUnknown;
 }
 

@@ -92,8 +92,7 @@ tvm::ffi::Any ScalingOf(Reader& reader, const LayerSettings& layer) {
   return dict;
 }
 
-void ReadRope(Reader& reader, const Settings& s, const Shared& shared, bool slides,
-              LayerSettings& layer) {
+void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSettings& layer) {
   const std::string mode = reader.Choice("rope_mode", {"none", "normal", "inline"});
   layer.rope_mode = mode == "normal"   ? RopeMode::kNormal
                     : mode == "inline" ? RopeMode::kInline
@@ -113,7 +112,7 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, bool slid
        .position_scale = s.rope_scale},
       shared.rope_scaling_length,
       reader.Overrides("rope_scaling") ? std::span<const float>() : shared.longrope_factors);
-  if (!slides || reader.Overrides("rope_scaling")) return;
+  if (layer.reach.window == 0 || reader.Overrides("rope_scaling")) return;
   if (!shared.sliding_rope_theta && !shared.sliding_rope_scale) return;
   const Rotation full = layer.frequencies->rotation();
   const auto theta = reader.Overrides("rope_theta") ? std::nullopt : shared.sliding_rope_theta;
@@ -131,7 +130,7 @@ LayerSettings ReadLayer(Reader& reader, const Settings& s, const Shared& shared,
   layer.reach.window = reader.OptionalCount("window", kMaxCount).value_or(0);
   layer.reach.chunk = reader.OptionalCount("chunk", kMaxCount).value_or(0);
   if (slides && !reader.Overrides("window")) layer.reach.window = s.sliding_kind_window;
-  ReadRope(reader, s, shared, slides, layer);
+  ReadRope(reader, s, shared, layer);
   const bool uncapped = reader.Find("soft_cap").try_cast<double>() == 0.0;
   layer.soft_cap = uncapped ? 0 : reader.Positive("soft_cap").value_or(0);
   layer.score_factor = reader.Positive("attn_score_scaling_factor").value_or(1);

@@ -1,5 +1,4 @@
-// The functions that TVM's own paged KV cache calls, under its "tirx" convention. They keep no
-// state.
+// The stateless functions that TVM's own paged KV cache calls, under its "tirx" convention.
 #pragma once
 
 #include <tvm/ffi/function.h>

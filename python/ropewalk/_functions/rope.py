@@ -50,7 +50,7 @@ def apply_rope_pos_ids(
         pos_ids: ``[tokens]``, in any order.
         rotary_dim: How many leading features turn; by default all.
         interleave: Pairs neighbours, in place of features ``i`` and ``i + rotary_dim / 2``.
-        rope_scale: Divides the position. (In TVM's cache it multiplies.)
+        rope_scale: Divides the position. (In the cache it multiplies.)
         rope_theta: The base of the frequencies, unless ``rope_scaling`` has its own.
         rope_scaling: The dict of a Hugging Face config. The types dynamic and longrope go by
             the highest position of this call.

@@ -1,8 +1,7 @@
 // Which pages hold which sequence. It knows page ids only: no tensor, device or framework.
 //
 // Every operation checks first and changes afterwards, so a refusal (std::invalid_argument) changes
-// nothing. A step only adds pages. Windows free theirs when it ends, so until then it can be
-// undone.
+// nothing. A step only adds pages, and windows free theirs when it ends, so it can be undone.
 #pragma once
 
 #include <functional>

@@ -194,8 +194,7 @@ void StepIndices::FindSharedPrefixes() {
   }
 }
 
-// One list for each run, and an empty one for each stretch between them, whose rows the merge
-// keeps.
+// One list for each run, and an empty one for the rows between, which the merge leaves alone.
 void StepIndices::ListSharedPrefixes() {
   const auto batch = table_.step();
   shared_runs_ = 0;

@@ -40,8 +40,7 @@ void Copy(void* target, const void* source, size_t bytes, const Device& device) 
 }
 
 void Upload(void* target, const void* source, size_t bytes, const Device& device) {
-  // CUDA puts this much into the stream's own commands, so no pinned buffer has to outlive the
-  // call.
+  // CUDA puts this much into the stream's own commands, so no pinned buffer is needed.
   constexpr size_t kPiece = 64 << 10;
   for (size_t done = 0; done < bytes; done += kPiece) {
     Copy(static_cast<char*>(target) + done, static_cast<const char*>(source) + done,

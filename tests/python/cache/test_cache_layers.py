@@ -57,6 +57,13 @@ def test_a_layers_theta_wins_over_that_of_an_inherited_dict():
     CheckedCache("cpu", raw=raw, rope_theta=500.0, rope_scaling=LINEAR, **settings).start(0, 9)
 
 
+def test_the_sliding_theta_reaches_any_layer_with_a_window():
+    settings = SMALL | {"rope_mode": "normal", "layers": [{"window": 8}, {}]}
+    raw = ropewalk.create_paged_kv_cache(device="cpu", sliding_rope_theta=20.0, **settings)
+    settings["layers"][0]["rope_theta"] = 20.0
+    CheckedCache("cpu", raw=raw, **settings).start(0, 20)
+
+
 def test_a_dict_for_each_type_of_layer():
     kinds = {"attn_kind": ["mha_sliding", "mha"], "layer_sliding_window_size": 8}
     sliding, full = {"rope_type": "default", "rope_theta": 20.0}, LINEAR | {"rope_theta": 1e6}

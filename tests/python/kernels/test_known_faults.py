@@ -2,7 +2,7 @@
 
 Other files hold the rest: offsets past 32 bits (test_large), streams, devices and graphs
 (test_graphs_and_streams), torch.compile (test_torch_ops), batch dependence (test_same_bits), YaRN
-(test_rope_scaling) and `byte_offset` (test_tensor_kinds). Through TVM's cache, see also
+(test_rope_scaling) and `byte_offset` (test_tensor_kinds). Through the cache, see also
 test_cache_slots, test_cache_histories and test_cache_traps.
 """
 
