@@ -62,4 +62,10 @@ bool UsesHopperPath(int device) {
   return !PortablePathIsForced() && PropertiesOf(device).major == 9;
 }
 
+unsigned long long IdOf(Stream stream) {
+  unsigned long long id;
+  Check(cudaStreamGetId(Handle(stream), &id), "query the stream");
+  return id;
+}
+
 }  // namespace ropewalk::cuda

@@ -39,5 +39,10 @@ const DeviceProperties& PropertiesOf(int device);
 bool UsesHopperPath(int device);
 
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+inline bool IsDefault(Stream stream) {
+  return !stream.handle || Handle(stream) == cudaStreamLegacy;
+}
+// Unlike a handle, an id never comes back. Not during a capture.
+unsigned long long IdOf(Stream stream);
 
 }  // namespace ropewalk::cuda

@@ -1,10 +1,37 @@
 #include "ropewalk/cuda/runtime/launch.h"
 
+#include <chrono>
 #include <map>
+#include <mutex>
 #include <tuple>
 #include <utility>
 
+#include "ropewalk/cuda/runtime/capture.h"
+
 namespace ropewalk::cuda {
+namespace {
+
+// CUDA lets a stream be destroyed, or a thread end, with work pending. If that work uses PDL, and a
+// new stream's does too, the GPU can hang with every block in its PDL wait (seen with driver 580).
+// So beside the default stream and graphs, one stream of a device has PDL at a time, and another
+// takes over only when it has long been quiet.
+bool AllowsPdl(Stream stream) {
+  if (IsDefault(stream) || Capture::Of(stream).graph) return true;
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kQuiet = std::chrono::seconds(5);
+  static std::mutex mutex;
+  static std::map<int, std::pair<unsigned long long, Clock::time_point>> devices;
+  const unsigned long long id = IdOf(stream);
+  const Clock::time_point now = Clock::now();
+  const std::lock_guard lock(mutex);
+  auto& [holder, last_launch] = devices.try_emplace(stream.device, id, now).first->second;
+  if (holder != id && now - last_launch < kQuiet) return false;
+  holder = id;
+  last_launch = now;
+  return true;
+}
+
+}  // namespace
 
 Kernel::Kernel(const void* function, Stream stream, int threads, int shared_bytes)
     : function_(function), stream_(stream), threads_(threads), shared_bytes_(shared_bytes) {
@@ -30,7 +57,7 @@ Kernel::Kernel(const void* function, Stream stream, int threads, int shared_byte
 void Kernel::Launch(int blocks, const void* arguments, bool pdl, int cluster_size) const {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (pdl && built_for_hopper_) {
+  if (pdl && built_for_hopper_ && AllowsPdl(stream_)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

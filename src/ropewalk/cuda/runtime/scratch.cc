@@ -3,72 +3,56 @@
 #include <algorithm>
 #include <atomic>
 #include <list>
-#include <map>
-#include <string>
-#include <string_view>
-#include <thread>
+#include <mutex>
 
-#include "ropewalk/cuda/runtime/device.h"
+#include "ropewalk/cuda/runtime/capture.h"
+#include "ropewalk/cuda/runtime/memory.h"
 
 namespace ropewalk::cuda {
 namespace {
 
-// What runs one kernel after another, and so can share scratch.
+// What runs one kernel after another, and so can share scratch. A stream is known by its id, since
+// its handle comes back while its work is pending. A capture forbids asking for the id, so there
+// the graph's edges decide whether two calls on one handle are in order.
 struct Owner {
   int device = 0;
-  void* stream = nullptr;
-  std::thread::id thread;  // for the per-thread stream, whose handle is the same in all threads
+  unsigned long long stream = 0;
   unsigned long long capture = 0;
   bool operator==(const Owner&) const = default;
 };
 
-struct Block {
+}  // namespace
+
+struct ScratchBlock {
   Owner owner;
   ScratchHeader* memory = nullptr;
   ScratchSizes sizes;
-  std::recursive_mutex in_use;
+  std::recursive_mutex launching;
+  std::atomic<int> holders = 0;
   std::atomic<bool> abandoned = false;  // its graph is gone
+  cudaGraphNode_t last_node = nullptr;  // of the graph, that uses it
+  // A destroyed stream cannot be asked whether its work has ended, so each call leaves an event.
+  cudaEvent_t last_call = nullptr;
+  int calls = 0;
+  bool kept = false;  // by its stream for good, which then needs no events
 };
 
-struct Holdings {
+namespace {
+
+// An event costs a call its PDL overlap, so the first few streams that prove busy are spared them.
+constexpr int kBusyCalls = 256;
+constexpr int kMaxKeptBlocks = 3;  // on a device
+
+struct Pool {
   std::mutex mutex;
-  std::list<Block> blocks;  // the latest used comes first
-  std::map<int, std::map<std::string, const double*, std::less<>>> turns;
-  std::atomic<size_t> bytes = 0;
+  std::list<ScratchBlock> blocks;  // the latest used comes first
 };
 
 // Never destroyed: CUDA may report a graph's end while the process exits.
-Holdings& Held() {
-  static auto* holdings = new Holdings;
-  return *holdings;
+Pool& ThePool() {
+  static auto* pool = new Pool;
+  return *pool;
 }
-
-// Allocates and fills memory on a stream of its own, which is allowed while a graph is captured.
-class SideStream {
- public:
-  SideStream() {
-    cudaThreadExchangeStreamCaptureMode(&mode_);
-    cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
-  }
-  ~SideStream() {
-    if (stream_) cudaStreamDestroy(stream_);
-    cudaThreadExchangeStreamCaptureMode(&mode_);
-  }
-
-  template <class Fill>
-  void* Allocate(size_t bytes, Fill fill) {
-    void* memory = nullptr;
-    Check(cudaMalloc(&memory, bytes), "allocate ropewalk's scratch memory");
-    Held().bytes += bytes;
-    fill(memory, stream_);
-    Check(cudaStreamSynchronize(stream_), "prepare ropewalk's scratch memory");
-    return memory;
-  }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-  cudaStream_t stream_ = nullptr;
-};
 
 // Sizes come in steps, so that a growing sequence seldom allocates.
 size_t RoundUp(size_t bytes) {
@@ -77,94 +61,123 @@ size_t RoundUp(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-void Allocate(Block& block, ScratchSizes needed) {
+void Grow(ScratchBlock& block, ScratchSizes needed, Stream stream) {
   const ScratchSizes sizes{Max(block.sizes.partial_buffers, RoundUp(needed.partial_buffers)),
-                           Max(block.sizes.splits, RoundUp(needed.splits))};
-  SideStream side;
-  void* memory = side.Allocate(sizes.WithHeader(), [sizes](void* fresh, cudaStream_t stream) {
-    Check(cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + sizes.partial_buffers, stream),
-          "fill scratch memory");
-    Check(cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), stream), "fill scratch memory");
+                           Max(block.sizes.workspace, RoundUp(needed.workspace))};
+  void* memory = Allocate(sizes.WithHeader(), [sizes](void* fresh, cudaStream_t side) {
+    const cudaError_t status =
+        cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + sizes.partial_buffers, side);
+    return status == cudaSuccess ? cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), side) : status;
   });
-  if (block.memory) {
-    Check(cudaFreeAsync(block.memory, static_cast<cudaStream_t>(block.owner.stream)),
-          "free outgrown scratch memory");
-    Held().bytes -= block.sizes.WithHeader();
-  }
+  if (block.memory) Free(block.memory, block.sizes.WithHeader(), stream);
   block.memory = static_cast<ScratchHeader*>(memory);
   block.sizes = sizes;
 }
 
 // The block stays the graph's until the graph, its copies and their launches have all ended.
-void LendToGraph(Block& block, cudaGraph_t graph) {
+void LendToGraph(ScratchBlock& block, cudaGraph_t graph) {
   cudaUserObject_t loan;
-  const cudaHostFn_t give_back = [](void* lent) { static_cast<Block*>(lent)->abandoned = true; };
+  const cudaHostFn_t give_back = [](void* lent) {
+    static_cast<ScratchBlock*>(lent)->abandoned = true;
+  };
   Check(cudaUserObjectCreate(&loan, &block, give_back, 1, cudaUserObjectNoDestructorSync),
         "tie scratch memory to a graph");
   Check(cudaGraphRetainUserObject(graph, loan, 1, cudaGraphUserObjectMove),
         "tie scratch memory to a graph");
 }
 
+bool IsIdle(const ScratchBlock& block) {
+  if (block.holders > 0 || block.kept) return false;
+  return block.owner.capture ? block.abandoned.load()
+                             : cudaEventQuery(block.last_call) == cudaSuccess;
+}
+
 // A stream's block grows in place. A graph's cannot, since earlier nodes hold its address.
-Block& FindBlock(const Owner& owner, cudaGraph_t graph, ScratchSizes needed) {
-  std::lock_guard lock(Held().mutex);
-  std::list<Block>& blocks = Held().blocks;
-  auto block = std::ranges::find_if(blocks, [&](const Block& b) {
-    return b.owner == owner && (!graph || b.sizes.Covers(needed));
+ScratchBlock& Hold(Stream stream, const Owner& owner, const Capture& capture, ScratchSizes needed) {
+  const cudaGraph_t graph = capture.graph;
+  const std::lock_guard lock(ThePool().mutex);
+  std::list<ScratchBlock>& blocks = ThePool().blocks;
+  auto block = std::ranges::find_if(blocks, [&](const ScratchBlock& b) {
+    return b.owner == owner && (!graph || (b.sizes.Covers(needed) && capture.Follows(b.last_node)));
   });
   if (block == blocks.end()) {
-    block = std::ranges::find_if(blocks, [&](const Block& b) {
-      return b.abandoned && b.owner.device == owner.device && b.sizes.Covers(needed);
+    const RelaxedCapture relaxed;
+    // A graph holds its block for long, so it leaves alone those that streams have grown.
+    block = std::ranges::find_if(blocks, [&](const ScratchBlock& b) {
+      const bool fits = !graph || (b.owner.capture && b.sizes.Covers(needed));
+      return b.owner.device == owner.device && fits && IsIdle(b);
     });
     if (block == blocks.end()) {
-      std::list<Block> fresh(1);
-      Allocate(fresh.front(), needed);
+      std::list<ScratchBlock> fresh(1);
       block = fresh.begin();
+      Grow(*block, needed, stream);
+      Check(cudaEventCreateWithFlags(&block->last_call, cudaEventDisableTiming), "create an event");
       blocks.splice(blocks.begin(), fresh);
     }
     block->owner = owner;
     block->abandoned = false;
+    block->last_node = nullptr;
+    block->calls = 0;
     if (graph) LendToGraph(*block, graph);
   }
   blocks.splice(blocks.begin(), blocks, block);
+  ++block->holders;
   return *block;
+}
+
+void EndCall(ScratchBlock& block, Stream stream) {
+  if (block.owner.capture) {
+    const Capture capture = Capture::Of(stream);
+    const std::lock_guard lock(ThePool().mutex);
+    if (capture.ends.size() == 1) block.last_node = capture.ends[0];
+    return;
+  }
+  if (block.kept) return;
+  if (IsDefault(stream) || ++block.calls == kBusyCalls) {
+    const std::lock_guard lock(ThePool().mutex);
+    const auto others = std::ranges::count_if(ThePool().blocks, [&](const ScratchBlock& b) {
+      return b.kept && b.owner.device == stream.device;
+    });
+    block.kept = IsDefault(stream) || others < kMaxKeptBlocks;
+  }
+  // Without its event a block could pass for idle.
+  if (!block.kept && cudaEventRecord(block.last_call, Handle(stream)) != cudaSuccess) {
+    const std::lock_guard lock(ThePool().mutex);
+    block.kept = true;
+  }
 }
 
 }  // namespace
 
-Scratch::Scratch(Stream stream, ScratchSizes needed) {
-  Owner owner{stream.device, stream.handle, {}};
-  if (Handle(stream) == cudaStreamPerThread) owner.thread = std::this_thread::get_id();
-  cudaStreamCaptureStatus status;
-  cudaGraph_t graph = nullptr;
-  Check(cudaStreamGetCaptureInfo(Handle(stream), &status, &owner.capture, &graph),
-        "query the stream");
-  if (status != cudaStreamCaptureStatusActive) {
-    owner.capture = 0;
-    graph = nullptr;
+Scratch::Scratch(Stream stream, ScratchSizes needed) : stream_(stream) {
+  const Capture capture = Capture::Of(stream);
+  const Owner owner{stream.device,
+                    capture.graph ? reinterpret_cast<uintptr_t>(stream.handle) : IdOf(stream),
+                    capture.id};
+  block_ = &Hold(stream, owner, capture, needed);
+  std::unique_lock lock(block_->launching);
+  try {
+    if (!block_->sizes.Covers(needed)) {
+      const std::lock_guard pool_lock(ThePool().mutex);
+      Grow(*block_, needed, stream);
+    }
+  } catch (...) {
+    --block_->holders;
+    throw;
   }
-  Block& block = FindBlock(owner, graph, needed);
-  lock_ = std::unique_lock(block.in_use);
-  if (!block.sizes.Covers(needed)) {
-    std::lock_guard lock(Held().mutex);
-    Allocate(block, needed);
-  }
-  header_ = block.memory;
-  splits_ = static_cast<char*>(partial_buffers()) + block.sizes.partial_buffers;
+  lock.release();
 }
 
-const double* DeviceTurns(const double* turns, int count, int device) {
-  const std::string_view bytes(reinterpret_cast<const char*>(turns), count * sizeof(double));
-  std::lock_guard lock(Held().mutex);
-  auto& tables = Held().turns[device];
-  if (auto known = tables.find(bytes); known != tables.end()) return known->second;
-  void* copy = SideStream().Allocate(bytes.size(), [bytes](void* fresh, cudaStream_t stream) {
-    Check(cudaMemcpyAsync(fresh, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream),
-          "copy RoPE frequencies");
-  });
-  return tables[std::string(bytes)] = static_cast<const double*>(copy);
+Scratch::~Scratch() {
+  EndCall(*block_, stream_);
+  block_->launching.unlock();
+  --block_->holders;
 }
 
-size_t ScratchBytes() { return Held().bytes; }
+ScratchHeader* Scratch::header() const { return block_->memory; }
+
+void* Scratch::workspace() const {
+  return static_cast<char*>(partial_buffers()) + block_->sizes.partial_buffers;
+}
 
 }  // namespace ropewalk::cuda

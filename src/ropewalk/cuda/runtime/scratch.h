@@ -1,9 +1,8 @@
-// The device memory that this library owns.
+// Scratch memory, lent to a stream while it has work pending, or to a graph while it exists.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 
 #include "ropewalk/core/limits.h"
 #include "ropewalk/cuda/backend.h"
@@ -18,34 +17,33 @@ struct ScratchHeader {
   alignas(256) double turns[kMaxRotaryDim / 2];
 };
 
-// The bytes that follow the header, in this order. The splits' may hold anything.
+// The bytes that follow the header, in this order. The workspace may hold anything.
 struct ScratchSizes {
   size_t partial_buffers = 0;
-  size_t splits = 0;
+  size_t workspace = 0;
 
   bool Covers(const ScratchSizes& other) const {
-    return partial_buffers >= other.partial_buffers && splits >= other.splits;
+    return partial_buffers >= other.partial_buffers && workspace >= other.workspace;
   }
-  size_t WithHeader() const { return sizeof(ScratchHeader) + partial_buffers + splits; }
+  size_t WithHeader() const { return sizeof(ScratchHeader) + partial_buffers + workspace; }
 };
 
-// The scratch of one stream, or of one stream in one captured graph, held while a call launches
-// its kernels. The device must be current.
+struct ScratchBlock;
+
+// Held while a call launches the kernels that use it. The device must be current.
 class Scratch {
  public:
   explicit Scratch(Stream stream, ScratchSizes needed = {});
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
 
-  ScratchHeader* header() const { return header_; }
-  void* partial_buffers() const { return header_ + 1; }
-  void* splits() const { return splits_; }
+  ScratchHeader* header() const;
+  void* partial_buffers() const { return header() + 1; }
+  void* workspace() const;
 
  private:
-  std::unique_lock<std::recursive_mutex> lock_;
-  ScratchHeader* header_;
-  void* splits_;
+  const Stream stream_;
+  ScratchBlock* block_;
 };
-
-// A copy of these frequencies on the current device. It is never freed: a graph may refer to it.
-const double* DeviceTurns(const double* turns, int count, int device);
 
 }  // namespace ropewalk::cuda

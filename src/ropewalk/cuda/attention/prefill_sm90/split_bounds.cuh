@@ -47,7 +47,7 @@ struct SplitBounds {
   }
 
   SplitMemory MemoryIn(const Scratch& scratch) const {
-    auto* partials = static_cast<float4*>(scratch.splits());
+    auto* partials = static_cast<float4*>(scratch.workspace());
     float4* end =
         partials + (parallel_partials + own_partials) * PartialView<Layout>::kPartialWords;
     return {partials, reinterpret_cast<WorkTile*>(end), scratch.header()->combine};
