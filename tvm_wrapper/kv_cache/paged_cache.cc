@@ -93,7 +93,8 @@ PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) const {
                            .v = settings_.latent ? Pages<void>{} : layer.v.pages,
                            .table = {true, pages, config.page_size},
                            .k_scale = s.k_scale,
-                           .v_scale = s.v_scale}};
+                           .v_scale = s.v_scale},
+                 .constant_indices = true};
   layer.attend = {.dtype = dtype_,
                   .kv_dtype = stored,
                   .num_qo_heads = s.num_qo_heads,
@@ -105,7 +106,8 @@ PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) const {
                   .k_scale = s.k_scale,
                   .v_scale = s.v_scale,
                   .soft_cap = s.soft_cap,
-                  .rotation = s.RotationIf(RopeMode::kInline)};
+                  .rotation = s.RotationIf(RopeMode::kInline),
+                  .constant_indices = true};
   return layer;
 }
 

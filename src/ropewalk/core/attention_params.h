@@ -73,9 +73,6 @@ struct AttentionParams {
   Pages<const void> k;
   Pages<const void> v;  // equals `k` for MLA
   PageTable table;
-  // Optional, where ops::TakesOwnKeys allows: each token's key and value, which no page holds yet.
-  // They follow the sequence's other keys, and have the query's position.
-  Rows<const void> own_k, own_v;
   Rows<void> out;
   Rows<float> lse;  // optional
 
@@ -87,7 +84,8 @@ struct AttentionParams {
   Mask mask;
   Positions positions;
   Rotation rotation;  // inline RoPE, applied to q and k as they are read; not with FP8 or MLA
-  Bias bias;  // optional; not with MLA or own keys. The caller vouches that it covers every length
+  Bias bias;          // optional; not with MLA. The caller vouches that it covers every length
+  bool constant_indices = false;  // no kernel that may still be running writes the index arrays
 
   ROPEWALK_INLINE int32_t GroupSize() const { return num_qo_heads / num_kv_heads; }
 };

@@ -18,14 +18,8 @@ ROPEWALK_INLINE Sequence SequenceOf(const AttentionParams& p, int sequence) {
   // As in KeysOf, the loads come first.
   const int32_t begin = p.q_indptr ? p.q_indptr.Low(sequence) : sequence;
   const int32_t end = p.q_indptr ? p.q_indptr.Low(sequence + 1) : sequence + 1;
-  KeyList keys = KeysOf(p.table, sequence);
-  keys.size += static_cast<bool>(p.own_k);
+  const KeyList keys = KeysOf(p.table, sequence);
   return {sequence, SpanBetween(begin, end, p.num_tokens), keys};
-}
-
-// The keys that the page table locates: all but the token's own.
-ROPEWALK_INLINE int32_t ListedKeys(const AttentionParams& p, const Sequence& sequence) {
-  return sequence.keys.size - static_cast<bool>(p.own_k);
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.

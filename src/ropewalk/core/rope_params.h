@@ -52,6 +52,8 @@ struct RopeParams {
   AngleTable angles;  // optional
   CacheWrite cache;
   bool overlap_launch = true;  // programmatic dependent launch, where the GPU has it
+  // No kernel that may still be running writes the index arrays or the angle table.
+  bool constant_indices = false;
 };
 
 // Where a token stands. One outside every request is copied but neither rotated nor stored.

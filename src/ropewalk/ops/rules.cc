@@ -82,9 +82,6 @@ void CheckAlignment(const AttentionParams& p) {
                  {p.k.page_stride, p.k.head_stride, p.k.slot_stride});
   CheckAlignment(p.table.paged ? "pages (values)" : "v", p.v.data, p.kv_dtype,
                  {p.v.page_stride, p.v.head_stride, p.v.slot_stride});
-  for (const auto& own : {p.own_k, p.own_v})
-    CheckAlignment("a token's own key or value", own.data, p.dtype,
-                   {own.token_stride, own.head_stride});
   CheckAlignment("out", p.out.data, p.dtype, {p.out.token_stride, p.out.head_stride});
 }
 
@@ -127,13 +124,6 @@ void CheckScale(const char* name, float scale) {
   Refuse(name, " is ", scale, " in float32, expected a finite number above 0");
 }
 
-bool TakesOwnKeys(const AttentionParams& p, const Device& device) {
-  const Mask& mask = p.mask;
-  const bool masked = mask.causal || mask.window > 0 || mask.tree_indptr;
-  return device.is_cuda && p.dtype != DType::kFloat32 && p.kv_dtype == p.dtype && !p.q_indptr &&
-         p.table.paged && !masked && !IsLatent(p);
-}
-
 void CheckRules(const AttentionParams& p, const Device& device) {
   CheckHeads(p);
   CheckTokens(p.num_tokens, p.num_qo_heads);
@@ -154,12 +144,8 @@ void CheckRules(const AttentionParams& p, const Device& device) {
   if (p.rotation.dim > 0 && (fp8 || p.qk_dim > kMaxHeadDim)) {
     Refuse("inline RoPE was asked for, expected it only without FP8 pages or MLA");
   }
-  if ((p.own_k || p.own_v) && !(p.own_k && p.own_v && TakesOwnKeys(p, device))) {
-    Refuse("own_k or own_v is set, expected both and only where TakesOwnKeys allows them");
-  }
-  if (p.bias && (p.own_k || p.qk_dim > kMaxHeadDim)) {
-    Refuse("a bias is set, expected it only with head sizes up to ", kMaxHeadDim,
-           " and no own keys");
+  if (p.bias && p.qk_dim > kMaxHeadDim) {
+    Refuse("a bias is set, expected it only with head sizes up to ", kMaxHeadDim);
   }
   if (device.is_cuda) CheckAlignment(p);
 }

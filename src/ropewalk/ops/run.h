@@ -23,9 +23,6 @@ void Check(const Params& params, const Device& device);
 template <class Params>
 void Launch(const Params& params, const Device& device);
 
-// Whether this call could be given `own_k` and `own_v`. Only CUDA's 16-bit decode reads them.
-bool TakesOwnKeys(const AttentionParams& params, const Device& device);
-
 template <class Params>
 void Run(const Params& params, const Device& device) {
   Check(params, device);

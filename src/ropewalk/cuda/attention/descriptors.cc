@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "ropewalk/cuda/runtime/device.h"
+#include "ropewalk/cuda/runtime/tma.h"
 
 namespace ropewalk::cuda {
 namespace {
@@ -12,18 +12,6 @@ struct Axis {
   int64_t stride;
   int box;
 };
-
-// Found at run time, so that the library loads without a driver.
-auto Encoder() {
-  static const auto encode = [] {
-    void* function = nullptr;
-    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find the tensor map encoder");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  return encode;
-}
 
 // `panels` above 1 puts them all in one box.
 TmaDescriptor Box(const void* data, DType dtype, int dim, int panels, Axis inner, Axis middle,
@@ -35,7 +23,6 @@ TmaDescriptor Box(const void* data, DType dtype, int dim, int panels, Axis inner
   cuuint64_t sizes[5] = {static_cast<cuuint64_t>(panels > 1 ? panel_width : dim)};
   cuuint64_t strides[4];
   cuuint32_t box[5] = {static_cast<cuuint32_t>(panel_width)};
-  const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   TmaDescriptor tensor{};
   for (int i = 0; i < 4; ++i) {
     const int64_t stride = axes[i].size == 1 ? panel_width : axes[i].stride;
@@ -45,12 +32,9 @@ TmaDescriptor Box(const void* data, DType dtype, int dim, int panels, Axis inner
     strides[i] = bytes * stride;
     box[i + 1] = axes[i].box;
   }
-  const CUresult result = Encoder()(
-      &tensor.map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-      const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) tensor.box_rows = inner.box * middle.box;
+  if (EncodeTensorMap(tensor.map, data, bytes, 5, sizes, strides, box,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B))
+    tensor.box_rows = inner.box * middle.box;
   tensor.all_panels = panels > 1;
   return tensor;
 }

@@ -3,6 +3,7 @@
 
 #include "ropewalk/cuda/attention/launchers.h"
 #include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/memory.h"
 #include "ropewalk/cuda/runtime/scratch.h"
 
 namespace ropewalk::cuda {
@@ -31,6 +32,10 @@ void RunBoth(AttentionJob job, Stream stream) {
 template <DType kType, int kDim>
 void RunPadded(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
+  // Only this kernel reads a bias, so it takes sequences of any length.
+  if constexpr (kDim <= kMaxHeadDim) {
+    if (p.bias) return sm80::Launch<kType, kDim>(job, stream);
+  }
   // Inline RoPE and FP8 keys must pass through registers, and `wgmma` reads keys from shared
   // memory.
   const bool hopper = UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;

@@ -76,6 +76,9 @@ __global__ void __launch_bounds__(32 * kWarps)
               first_position + key)};
       ShapeScores(job.scores, dot);
       score = dot[0];
+      if (p.bias)
+        score = AddBias(p.bias, p.bias.Offset(sequence.index, head, row) + key * p.bias.key_stride,
+                        score);
       value = static_cast<const float*>(p.v.data) + p.v.Offset(slot.page, kv_head, slot.index);
     }
     float maximum = score;

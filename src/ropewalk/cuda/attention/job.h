@@ -21,7 +21,7 @@ struct ScoreRule {
   static ScoreRule Of(const AttentionParams& p) {
     const float scale = p.sm_scale * p.k_scale;
     if (p.soft_cap > 0) return {true, 2 * kLog2E * scale / p.soft_cap, p.soft_cap, kLog2E};
-    if (scale < 1e-30f) return {true, scale, 0.0f, kLog2E};
+    if (scale < 1e-30f || p.bias) return {true, scale, 0.0f, kLog2E};
     return {false, 1.0f, 0.0f, scale * kLog2E};
   }
 };

@@ -88,14 +88,13 @@ class KvLoader {
 
   // Fills a tile that warps read with ordinary loads.
   __device__ __forceinline__ void Load(Tile tile, const TmaDescriptor& tensor,
-                                       const Pages<const void>& pages, const Rows<const void>& own,
-                                       int dim, ptx::Barrier& full,
+                                       const Pages<const void>& pages, int dim, ptx::Barrier& full,
                                        ptx::CacheHint cache_hint) const {
     ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
       ptx::TmaLoad(tile.address + offset, tensor.map, at, full, cache_hint);
     });
     if (OfTile(gathered_)) {
-      Gather(tile, pages, own, dim);
+      Gather(tile, pages, dim);
       full.AwaitCopies();
       __syncwarp();
     }
@@ -116,7 +115,7 @@ class KvLoader {
       });
     }
     if (OfTile(gathered_)) {
-      Gather(tile, pages, {}, dim);
+      Gather(tile, pages, dim);
       FinishGather();
     }
     Announce(full);
@@ -136,8 +135,7 @@ class KvLoader {
     const int begin = key_ + (Lane() << shift_), end = begin + (1 << shift_);
     const KeyRange used{max(begin, stream_.loaded.begin), min(end, stream_.loaded.end)};
     const bool unused = used.begin >= used.end;
-    const bool straight = (keys.gap == 0 || used.begin >= keys.sink_tokens) &&
-                          used.end <= ListedKeys(p_, stream_.sequence);
+    const bool straight = keys.gap == 0 || used.begin >= keys.sink_tokens;
     const bool copied =
         box_rows_ && !unused && straight && (!kZeroFill || used.end - used.begin == end - begin);
     // A box outside the tensor gives zeros.
@@ -158,8 +156,7 @@ class KvLoader {
       full.ArriveExpecting((__popc(OfTile(by_tma_)) << shift_) * kPanelWidth * Tile::kPanels);
   }
 
-  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages,
-                                         const Rows<const void>& own, int dim) const {
+  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages, int dim) const {
     // FP8 rows may be aligned to 8 bytes only.
     const bool narrow =
         kElementBytes == 1 && (reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride |
@@ -174,9 +171,7 @@ class KvLoader {
       const int key = key_ + first + Lane();
       const Sequence& sequence = stream_.sequence;
       const char* source = nullptr;
-      if (own && key == sequence.keys.size - 1) {
-        source = RowSource(own, sequence.queries.begin, stream_.kv_head);
-      } else if (stream_.loaded.Holds(key)) {
+      if (stream_.loaded.Holds(key)) {
         source =
             SlotSource(pages, Locate(p_.table, sequence.keys, key), stream_.kv_head, kElementBytes);
       }

@@ -26,9 +26,11 @@ class RowMask {
   }
 
   // Turns dot products into scores.
+  template <bool kBiased = false>
   __device__ __forceinline__ void Apply(const AttentionJob& job, const WorkTile& work, int row,
                                         int first_key, float (&scores)[kKeys / 2]) const {
     ShapeScores(job.scores, scores);
+    if constexpr (kBiased) AddBiases(job, work, row, first_key, scores);
     if (IsClear(first_key)) return;
     uint32_t visible[2];
 #pragma unroll
@@ -49,6 +51,28 @@ class RowMask {
   __device__ __forceinline__ static int TokenOf(const AttentionJob& job, const WorkTile& work,
                                                 int row, int i) {
     return job.group.Quotient(min(work.first_row + row + Lane() / 4 + 8 * i, work.end_row - 1));
+  }
+
+  // Keys outside the sequence read the nearest one's bias, and are masked afterwards.
+  __device__ __forceinline__ static void AddBiases(const AttentionJob& job, const WorkTile& work,
+                                                   int row, int first_key,
+                                                   float (&scores)[kKeys / 2]) {
+    const Bias& bias = job.params.bias;
+    const Sequence& sequence = work.sequence;
+    if (sequence.keys.size == 0) return;
+    int64_t offsets[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const PackedRow at = Unpack(job, sequence, work.kv_head,
+                                  min(work.first_row + row + Lane() / 4 + 8 * i, work.end_row - 1));
+      offsets[i] = bias.Offset(sequence.index, at.head, at.token - sequence.queries.begin);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int key =
+          Clamp(first_key + i / 4 * 8 + Lane() % 4 * 2 + i % 2, 0, sequence.keys.size - 1);
+      scores[i] = AddBias(bias, offsets[i / 2 % 2] + key * bias.key_stride, scores[i]);
+    }
   }
 
   // The warp looks at 32 keys at a time, for one token and so for all of its heads.

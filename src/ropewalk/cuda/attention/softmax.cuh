@@ -27,6 +27,12 @@ __device__ __forceinline__ void ShapeScores(const ScoreRule& rule, float (&dots)
   }
 }
 
+// For shaped scores. A boolean bias masks by selection, as the mask does.
+__device__ __forceinline__ float AddBias(const Bias& bias, int64_t offset, float score) {
+  if (bias.is_bool) return static_cast<const uint8_t*>(bias.data)[offset] ? score : kMasked;
+  return score + LoadAsFloat(bias.data, bias.dtype, offset);
+}
+
 // The weight of `score` when `row_max` weighs 1. Masked scores weigh 0 against any maximum.
 __device__ __forceinline__ float Weight(float score, float row_max, float scale_log2) {
   return ptx::Exp2(__fmul_rn(score - (row_max == kMasked ? 0.0f : row_max), scale_log2));

@@ -37,6 +37,13 @@ void VisitElement(DType dtype, Visit visit) {
   visit(nv_bfloat16{});
 }
 
+__device__ __forceinline__ float LoadAsFloat(const void* data, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
+                                  : __uint_as_float(bits << 16);
+}
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   T items[kCount];

@@ -9,6 +9,7 @@
 #include "ropewalk/cuda/primitives/rotation.cuh"
 #include "ropewalk/cuda/ptx/pdl.cuh"
 #include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/memory.h"
 #include "ropewalk/cuda/runtime/scratch.h"
 
 namespace ropewalk::cuda {
@@ -133,16 +134,21 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
   };
 
   const T* source = source_of(first_head);
-  // Attention follows a cache write, and can make its plan while both kernels before it still run.
+  // Attention follows a cache write, and can schedule while both kernels before it still run.
   if (p.cache.k) ptx::PdlTrigger();
-  ptx::PdlWaitAndTrigger();
   if (token >= job.end_token) return;
-  // The data is asked for first, so that it travels while the position and its angles do.
-  Block<T, kWidth> next = load(source);
+  Block<T, kWidth> next;
+  const auto begin = [&] {
+    ptx::PdlWaitAndTrigger();
+    next = load(source);
+  };
+  // The angles are found before the PDL wait if they can be, and otherwise while the data travels.
+  if (!p.constant_indices) begin();
   const TokenPlace place = PlaceOf(p, token);
   const bool turning = place.rotated && 2 * kWidth * block < p.rotation.dim;
   Turn turns[kWidth];
   if (turning && first_head < job.k_end) FindTurns<T>(p, place.position, block * kWidth, turns);
+  if (p.constant_indices) begin();
 
 #pragma unroll 1
   for (int head = first_head; head < end_head; ++head) {
@@ -232,6 +238,7 @@ void Run(const RopeParams& params, Stream stream) {
       const LengthJob by_length{p, scratch.emplace(stream).header()->turns};
       Kernel(TurnsByLengthKernel, stream, kThreads).Launch(1, &by_length, p.overlap_launch);
       p.rotation.turns = by_length.turns;
+      p.constant_indices = false;
     }
   }
 

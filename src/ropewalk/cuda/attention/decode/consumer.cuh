@@ -69,8 +69,7 @@ class SegmentConsumer {
   __device__ __forceinline__ void Rotate(PipelineState at, int key) const {
     const Sequence& sequence = segment_.sequence;
     const int64_t first_key_position = FirstKeyPosition(p_, sequence) + key;
-    const int64_t first_query_position = QueryPosition(p_, sequence, 0);
-    const int listed = ListedKeys(p_, sequence) - key;
+    const int listed = sequence.keys.size - key;
     WithTileRotator<T>(p_.rotation, [&](const auto& rotator) {
       worker_.signals.pipeline.WaitUntilFull(at);
       if (key == segment_.first_key) {
@@ -78,10 +77,6 @@ class SegmentConsumer {
                            [&](int row) { return QueryPosition(p_, sequence, TokenOf(row)); });
       }
       rotator.RotateRun(worker_.Stage(at), min(listed, Shape::kKeys), first_key_position);
-      if (p_.own_k && listed < Shape::kKeys) {
-        rotator.RotateEach(worker_.Stage(at), listed, listed + 1,
-                           [&](int) { return first_query_position; });
-      }
     });
     ptx::FenceAsyncProxy();
     Sync();

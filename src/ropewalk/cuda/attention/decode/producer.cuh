@@ -47,8 +47,10 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
         loader.Prefetch(pages.v);
       }
       AwaitInputs(worker.job);
-      const int page = loader.PageNow();
-      if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) continue;
+      if (!p.constant_indices) {
+        const int page = loader.PageNow();
+        if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) continue;
+      }
     }
     signals.segments.Write(count++, segment);
     if (segment.key_tiles == 0) return;
@@ -62,8 +64,7 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
         if (left == segment.key_tiles && half == 0)
           LoadQueries(worker.job, segment, worker.Queries(count - 1), full);
         loader.Load(worker.Stage(at), half ? pages.v : pages.k, half ? p.v : p.k,
-                    half ? p.own_v : p.own_k, half ? p.v_dim : p.qk_dim, full,
-                    worker.plan.cache_hint);
+                    half ? p.v_dim : p.qk_dim, full, worker.plan.cache_hint);
       }
       if (--left == 0) break;
     }

@@ -1,7 +1,7 @@
 // Attention for sequences with many rows on Ampere and later, after FlashAttention-2. Four warps
 // each own query rows of a work tile, load K and V by `cp.async`, and run both GEMMs on `mma.sync`.
 // Blocks are persistent (scheduler/tile_scheduler.cuh). On Hopper it serves inline RoPE and FP8
-// pages, which must pass through registers.
+// pages, which must pass through registers, and calls with a bias.
 #pragma once
 
 #include "ropewalk/cuda/attention/launchers.h"
@@ -19,12 +19,12 @@ struct PrefillJob {
   SchedulerParams scheduler;
 };
 
-template <class T, int kDim>
+template <class T, int kDim, bool kBiased>
 class PrefillBlock {
  public:
   static constexpr int kWarps = 4;
   // Two blocks of 16 rows a warp halve the reads of shared memory, where the registers allow it.
-  static constexpr int kBlocks = kDim <= 128 ? 2 : 1;
+  static constexpr int kBlocks = kDim <= 128 && !kBiased ? 2 : 1;
   static constexpr int kWarpRows = 16 * kBlocks;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kKeys = kDim == 128 ? 32 : 64;
@@ -73,7 +73,7 @@ class PrefillBlock {
       uint32_t weights[kBlocks][kKeys / 16][4];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        masks[block].Apply(job_, work_, row_ + 16 * block, key, scores[block]);
+        masks[block].template Apply<kBiased>(job_, work_, row_ + 16 * block, key, scores[block]);
         Rescale(out[block], softmax[block].Take(scores[block], job_.scores.scale_log2));
         PackWeights<T>(weights[block], scores[block]);
       }
@@ -198,9 +198,8 @@ __global__ void __launch_bounds__(32 * Block::kWarps)
   EndAttention(launch.job);
 }
 
-template <DType kType, int kDim>
-void Launch(const AttentionJob& job, Stream stream) {
-  using Block = PrefillBlock<Element<kType>, kDim>;
+template <class Block>
+void LaunchBlocks(const AttentionJob& job, Stream stream) {
   static_assert(Block::kTileBytes + sizeof(WorkTile) <= kLeastSharedBytes);
   const Kernel kernel(PrefillKernel<Block>, stream, 32 * Block::kWarps,
                       Block::kTileBytes + sizeof(WorkTile));
@@ -212,6 +211,12 @@ void Launch(const AttentionJob& job, Stream stream) {
       (CeilDiv<int64_t>(p.num_tokens * job.group.value, Block::kRows) + p.num_sequences - 1) *
       p.num_kv_heads;
   kernel.Launch(static_cast<int>(Min<int64_t>(most_work_tiles, kernel.ResidentBlocks())), &launch);
+}
+
+template <DType kType, int kDim>
+void Launch(const AttentionJob& job, Stream stream) {
+  if (job.params.bias) return LaunchBlocks<PrefillBlock<Element<kType>, kDim, true>>(job, stream);
+  LaunchBlocks<PrefillBlock<Element<kType>, kDim, false>>(job, stream);
 }
 
 }  // namespace ropewalk::cuda::sm80
