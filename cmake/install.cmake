@@ -3,8 +3,10 @@
 
 include(CMakePackageConfigHelpers)
 
-# Lets the dynamic linker alone load the wheel's library, beside the tvm_ffi wheel.
-set_target_properties(ropewalk PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../tvm_ffi/lib")
+# Lets the dynamic linker alone load the wheel's library, beside the tvm_ffi wheel, and find
+# cuBLASLt where NVIDIA's wheels for CUDA 13 and 12 put it.
+set_target_properties(ropewalk PROPERTIES INSTALL_RPATH
+  "$ORIGIN;$ORIGIN/../../tvm_ffi/lib;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cublas/lib")
 install(TARGETS ropewalk LIBRARY DESTINATION lib)
 
 # The build tree holds the package too, in the same place relative to the library.

@@ -139,6 +139,26 @@ def test_weights_that_fill_the_gpu(dtype, features, sizes):
     check_exactly("cuda", dtype, [1, 8, 13, 32, 64, 100, 128, 300], features, sizes)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("rows", "features", "sizes", "options"),
+    [
+        pytest.param(129, 72, (40, 40), {"gated": True}, marks=pytest.mark.sanitize),
+        pytest.param(300, 520, (264, 8), {"residual": True}, marks=pytest.mark.sanitize),
+        (512, 512, (4096, 1024, 1000), {"norm": "rms", "biases": (True, False, True)}),
+        (500, 456, (2 * 14328,), {"biases": (True,), "activation": "silu", "gated": True}),
+        (385, 1024, (8184, 8184), {"activation": "gelu_tanh", "gated": True}),
+        (2047, 1032, (4088,), {"biases": (True,), "residual": True}),
+        (4500, 64, (3000,), {"biases": (True,), "activation": "gelu"}),
+        (700, 136, (512, 512), {"activation": "relu", "gated": True, "residual": True}),
+    ],
+    ids=str,
+)
+def test_many_aligned_rows(dtype, rows, features, sizes, options):
+    check("cuda", problem(rows, features, sizes, dtype, **options))
+
+
 @every_type
 @pytest.mark.parametrize("features", [1, 3, 17, 95, 769, 1543])
 def test_the_cpu_takes_any_number_of_features(dtype, features):

@@ -37,6 +37,10 @@ __device__ __forceinline__ void PrefetchL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ void PrefetchL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Four 8 x 8 matrices; lanes 8i to 8i + 7 give the row addresses of matrix i.
 __device__ __forceinline__ void LoadMatrices(uint32_t (&r)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -70,6 +74,17 @@ __device__ __forceinline__ void StoreMatrices(uint32_t address, const uint32_t (
 template <class T>
 __device__ __forceinline__ T& Shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// 16 bytes that L1 need not keep, or zeros.
+__device__ __forceinline__ uint4 LoadOnceIf(bool wanted, const void* address) {
+  uint4 v{};
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(address), "r"(int{wanted}));
+  return v;
 }
 
 // Global stores under a predicate, where the compiler would branch.

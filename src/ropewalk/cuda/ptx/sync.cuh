@@ -28,6 +28,29 @@ __device__ __forceinline__ void SyncCluster() {
           : "memory");
 }
 
+// The two halves of a cluster barrier that also orders shared memory. Exited threads count as
+// arrived.
+__device__ __forceinline__ void ArriveCluster() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+__device__ __forceinline__ void WaitCluster() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+// For a thread that has only read, and has used what it read.
+__device__ __forceinline__ void ArriveClusterRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Reads the shared memory of block `rank` of the cluster.
+__device__ __forceinline__ float4 LoadFromBlock(uint32_t address, int rank) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(InBlock(address, rank))
+               : "memory");
+  return v;
+}
+
 // True in one lane of a whole warp.
 __device__ __forceinline__ bool ElectOne() {
   uint32_t elected;

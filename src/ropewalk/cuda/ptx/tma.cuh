@@ -39,6 +39,16 @@ __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map,
       : "memory");
 }
 
+// The same for a matrix.
+__device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int column,
+                                        int row, Barrier& done, CacheHint cache_hint) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(done.Address()), "l"(static_cast<uint64_t>(cache_hint))
+      : "memory");
+}
+
 // The same, to the same place in both blocks of a cluster of two.
 __device__ __forceinline__ void TmaLoadMulticast(uint32_t target, const CUtensorMap& map, int4 at,
                                                  Barrier& done) {
@@ -47,6 +57,15 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t target, const CUtensor
       "cluster"
       " [%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.Address()), "h"(uint16_t{3})
+      : "memory");
+}
+
+__device__ __forceinline__ void TmaLoadMulticast(uint32_t target, const CUtensorMap& map,
+                                                 int column, int row, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(done.Address()), "h"(uint16_t{3})
       : "memory");
 }
 

@@ -1,0 +1,37 @@
+// The ways to run a linear layer. The device must be current.
+#pragma once
+
+#include <cmath>
+
+#include "ropewalk/cuda/backend.h"
+
+namespace ropewalk::cuda::linear {
+
+// Estimates of time choose among the ways for many rows on Hopper. They are fitted to an H100.
+inline constexpr double kProductsPerClock = 2048;  // of a multiprocessor
+
+// Hopper, for 16-bit types. It takes a norm only where FusesNorm says so.
+bool FusesNorm(const LinearParams& p);
+double FewRowsClocks(const LinearParams& p, int multiprocessors);
+void LaunchFewRows(const LinearParams& p, Stream stream);
+
+// Hopper, for 16-bit types, without a norm.
+struct ManyRowsPlan {
+  int width = 0;             // weight rows of a tile
+  double clocks = INFINITY;  // stays so if the kernel cannot serve
+};
+ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors);
+void LaunchManyRows(const LinearParams& p, const ManyRowsPlan& plan, Stream stream);
+
+// Any GPU and type, without a norm.
+void LaunchPortable(const LinearParams& p, Stream stream);
+
+// cuBLASLt, without a norm. It needs VendorBytes of workspace, and 0 means that it cannot serve.
+size_t VendorBytes(const LinearParams& p);
+double VendorClocks(const LinearParams& p, int multiprocessors);
+void LaunchVendor(const LinearParams& p, void* workspace, Stream stream);
+
+// activation(gate) * up + residual, where `up` and `residual` are optional and `out` may be `gate`.
+void LaunchGate(const GateParams& p, Matrix<const void> residual, Stream stream);
+
+}  // namespace ropewalk::cuda::linear

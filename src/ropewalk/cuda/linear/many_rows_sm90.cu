@@ -1,0 +1,317 @@
+// A linear layer for over 128 rows on Hopper. It saves what cuBLASLt cannot: the pass for a gate or
+// an activation, and through PDL the gaps between kernels.
+//
+// It is the usual persistent, warp-specialised GEMM. One producer warp loads x and the weights by
+// TMA, and two consumer warpgroups each multiply 64 rows of x by the tile's weight rows. The two
+// blocks of a cluster take neighbouring rows and multicast a half of the weights each. The sums
+// start from the bias, and gate and up meet in the same thread.
+#include "ropewalk/cuda/linear/launchers.h"
+#include "ropewalk/cuda/linear/output_tile.cuh"
+#include "ropewalk/cuda/primitives/activation.cuh"
+#include "ropewalk/cuda/primitives/pipeline.cuh"
+#include "ropewalk/cuda/primitives/tile.cuh"
+#include "ropewalk/cuda/primitives/vectors.cuh"
+#include "ropewalk/cuda/ptx/pdl.cuh"
+#include "ropewalk/cuda/ptx/tma.cuh"
+#include "ropewalk/cuda/ptx/wgmma.cuh"
+#include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/tma.h"
+
+namespace ropewalk::cuda::linear {
+namespace {
+
+constexpr int kRows = 128;  // of a block
+constexpr int kDepth = 64;  // input features of a stage
+constexpr int kConsumerWarps = 8;
+constexpr int kThreads = 128 + 32 * kConsumerWarps;
+constexpr int kClusterSize = 2;
+constexpr int kGroupRowTiles = 8;
+using Staging = Tile<16, kPanelWidth>;  // of a warp's output
+
+struct Job {
+  CUtensorMap weights[kMaxProjections], x;
+  LinearParams params;
+  int feature_tiles, row_tiles;  // of a cluster
+};
+
+template <class T, int kWidth>
+class Block {
+ public:
+  static constexpr int kHalf = kWidth / 2;
+  static constexpr int kStageBytes = (kRows + kWidth) * kPanelWidth;
+  static constexpr int kStages = 208 * 1024 / kStageBytes;
+  using Tile = OutputTile<kHalf, kRows>;
+
+  struct Shared {
+    char stages[kStages][kStageBytes];
+    char staging[kConsumerWarps][Staging::kBytes];
+    Pipeline<kStages> pipeline;
+  };
+
+  __device__ __forceinline__ Block(const Job& job, Shared& shared)
+      : job_(job),
+        p_(job.params),
+        shared_(shared),
+        rank_(blockIdx.x % kClusterSize),
+        steps_(CeilDiv(p_.in_features, kDepth)) {}
+
+  // For one thread.
+  __device__ __forceinline__ void Produce() const {
+    PipelineState state;
+    ForEachTile([&](const Tile& tile) {
+#pragma unroll 1
+      for (int step = 0; step < steps_; ++step) {
+        const PipelineState at = state.Advance(kStages);
+        const uint32_t stage = ptx::SharedAddress(shared_.stages[at.stage]);
+        ptx::Barrier& full = shared_.pipeline.full[at.stage];
+        shared_.pipeline.WaitUntilEmpty(at);
+        full.ArriveExpecting(kStageBytes);
+        ptx::TmaLoadMulticast(stage + (kRows + rank_ * kHalf) * kPanelWidth,
+                              job_.weights[tile.ProjectionOf(rank_)], step * kDepth,
+                              tile.FeatureOf(rank_), full);
+        ptx::TmaLoad(stage, job_.x, step * kDepth, tile.first_row, full,
+                     ptx::CacheHint::kEvictNormal);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void Consume(int warp) const {
+    PipelineState state;
+    ForEachTile([&](const Tile& tile) {
+      const Line line{tile.first_row + 16 * warp + Lane() / 8, tile.first_column + Lane() % 8 * 8,
+                      min(p_.projections[tile.projection].out_features - tile.first_feature,
+                          tile.Features(p_.gated)) -
+                          Lane() % 8 * 8};
+      Sums sums;
+      StartFromBias(sums, tile);
+      Residual residual;
+      LoadResidual(residual, line, 0);
+      LoadResidual(residual, line, 64);
+      Multiply(sums, state, warp / 4);
+      const Staging staging{ptx::SharedAddress(shared_.staging[warp])};
+      if (p_.gated) {
+        Write<true>(sums, residual, staging, line);
+      } else {
+        Write<false>(sums, residual, staging, line);
+      }
+    });
+  }
+
+ private:
+  // Number i of lane 4g + t is for row g + i / 2 % 2 * 8 and column i / 4 * 8 + 2t + i % 2.
+  using Sums = float[kWidth / 2];
+
+  // The residual and the output travel in whole lines of 64 features, through the warp's staging
+  // tile. A lane has 8 features of every fourth row.
+  struct Line {
+    int row, column, features_left;
+  };
+  using Residual = Vector<T, 8>[2][4];  // registers allow loading two lines ahead
+
+  // Tiles that run together share few rows of x and few weights, so that L2 holds both.
+  template <class Visit>
+  __device__ __forceinline__ void ForEachTile(Visit visit) const {
+    const uint32_t group_tiles = kGroupRowTiles * job_.feature_tiles;
+#pragma unroll 1
+    for (uint32_t index = blockIdx.x / kClusterSize; index < job_.row_tiles * job_.feature_tiles;
+         index += gridDim.x / kClusterSize) {
+      const uint32_t first = index / group_tiles * kGroupRowTiles, within = index % group_tiles;
+      const uint32_t rows = min(kGroupRowTiles, job_.row_tiles - first);
+      visit(Tile::At(p_, within / rows, (first + within % rows) * kClusterSize + rank_));
+    }
+  }
+
+  __device__ __forceinline__ void StartFromBias(Sums& sums, const Tile& tile) const {
+    Zero(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Projection& projection = p_.projections[tile.ProjectionOf(half)];
+      if (!projection.bias) continue;
+      const T* bias =
+          static_cast<const T*>(projection.bias) + tile.FeatureOf(half) + Lane() % 4 * 2;
+#pragma unroll
+      for (int feature = 0; feature < kHalf; feature += 8) {
+        const auto pair = LoadVector<2, true>(
+            bias + feature, projection.out_features - tile.FeatureOf(half) - feature);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[(half * kHalf + feature) / 2 + i] = static_cast<float>(pair[i % 2]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void LoadResidual(Residual& residual, Line line, int first) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      residual[first / 64 % 2][i] =
+          LoadVector<8, true>(RowOf<T>(p_.residual, line.row + 4 * i) + line.column + first,
+                              p_.residual ? line.features_left - first : 0);
+    }
+  }
+
+  __device__ __forceinline__ void Multiply(Sums& sums, PipelineState& state, int group) const {
+    PipelineState previous;
+    ptx::FenceRegisters(sums);
+    // ptxas serializes the products of a loop that might not run.
+    __builtin_assume(steps_ > 0);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const PipelineState at = state.Advance(kStages);
+      const uint32_t stage = ptx::SharedAddress(shared_.stages[at.stage]);
+      shared_.pipeline.WaitUntilFull(at);
+      ptx::WgmmaFence();
+#pragma unroll
+      for (int feature = 0; feature < kDepth; feature += 16) {
+        ptx::Wgmma<T, kWidth>(sums, ptx::DescribePanel(stage + group * 64 * kPanelWidth, feature),
+                              ptx::DescribePanel(stage + kRows * kPanelWidth, feature), true);
+      }
+      ptx::WgmmaCommit();
+      ptx::WgmmaWait<1>();
+      if (step > 0) shared_.pipeline.ReleaseToCluster(previous, kClusterSize);
+      previous = at;
+    }
+    ptx::WgmmaWait<0>();
+    ptx::FenceRegisters(sums);
+    shared_.pipeline.ReleaseToCluster(previous, kClusterSize);
+  }
+
+  template <bool kGated>
+  __device__ __forceinline__ void Write(const Sums& sums, Residual& residual, Staging staging,
+                                        Line line) const {
+    constexpr int kFeatures = kGated ? kHalf : kWidth;
+    const auto of_line = [&](int i) { return staging.Chunk(4 * i + Lane() / 8, Lane() % 8); };
+    const auto of_matrices = [&](int step) {
+      return staging.Chunk(Lane() % 16, 2 * step + Lane() / 16);
+    };
+#pragma unroll
+    for (int first = 0; first < kFeatures; first += 64) {
+      if (p_.residual) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          ptx::Shared<Vector<T, 8>>(of_line(i)) = residual[first / 64 % 2][i];
+        if (first + 128 < kFeatures) LoadResidual(residual, line, first + 128);
+        __syncwarp();
+      }
+      float values[32];
+#pragma unroll
+      for (int i = 0; i < 32; ++i)
+        values[i] = first / 2 + i < kFeatures / 2 ? sums[first / 2 + i] : 0.0f;
+      Activate(p_.activation, values);
+#pragma unroll
+      for (int step = 0; step < 4 && first + 16 * step < kFeatures; ++step) {
+        uint32_t pairs[4] = {};
+        if (p_.residual) ptx::LoadMatrices(pairs, of_matrices(step));
+        const auto result = [&](int i) {
+          const float up = kGated ? sums[(kHalf + first) / 2 + 8 * step + i] : 1.0f;
+          return fmaf(values[8 * step + i], up,
+                      static_cast<float>(reinterpret_cast<const T*>(pairs)[i]));
+        };
+#pragma unroll
+        for (int i = 0; i < 4; ++i) pairs[i] = Pack<T>(result(2 * i), result(2 * i + 1));
+        __syncwarp();
+        ptx::StoreMatrices(of_matrices(step), pairs);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::StoreIf(first < line.features_left,
+                     RowOf<T>(p_.out, line.row + 4 * i) + line.column + first,
+                     ptx::Shared<uint4>(of_line(i)));
+      }
+      __syncwarp();
+    }
+  }
+
+  const Job& job_;
+  const LinearParams& p_;
+  Shared& shared_;
+  const int rank_;  // in the cluster
+  const int steps_;
+};
+
+template <class Block>
+__global__ void __launch_bounds__(kThreads, 1) ManyRowsKernel(const __grid_constant__ Job job) {
+  extern __shared__ __align__(1024) char many_rows_shared[];
+  auto& shared = *reinterpret_cast<Block::Shared*>(many_rows_shared);
+  const Block block(job, shared);
+  const int warp = Warp();
+  if (warp == 0) {
+    ptx::PrefetchTensorMap(Lane() < job.params.num_projections ? job.weights[Lane()] : job.x);
+    shared.pipeline.Init(kConsumerWarps * kClusterSize);
+    ptx::FenceAsyncProxy();
+  }
+  __syncthreads();
+  ptx::SyncCluster();
+  ptx::PdlWaitAndTrigger();
+  // A block stays while its partner may still arrive at its barriers.
+  if (warp < 4) {
+    ptx::ShrinkRegisters<40>();
+    if (warp == 0 && ptx::ElectOne()) block.Produce();
+    __syncwarp();
+    ptx::SyncCluster();
+  } else {
+    ptx::GrowRegisters<232>();
+    block.Consume(warp - 4);
+    ptx::SyncCluster();
+  }
+}
+
+template <class Visit>
+void ForEachWidth(Visit visit) {
+  visit(std::integral_constant<int, 256>());
+  visit(std::integral_constant<int, 224>());
+  visit(std::integral_constant<int, 192>());
+  visit(std::integral_constant<int, 128>());
+}
+
+template <class T, int kWidth>
+void LaunchWidth(const LinearParams& p, Stream stream) {
+  using Math = Block<T, kWidth>;
+  Job job{.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows),
+          .params = p,
+          .feature_tiles = Math::Tile::Count(p),
+          .row_tiles = CeilDiv(p.num_rows, kClusterSize * kRows)};
+  for (int i = 0; i < p.num_projections; ++i)
+    job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
+                                    p.in_features, Math::kHalf);
+  const int clusters = Min(job.feature_tiles * job.row_tiles,
+                           PropertiesOf(stream.device).multiprocessors / kClusterSize);
+  Kernel(ManyRowsKernel<Math>, stream, kThreads, sizeof(typename Math::Shared))
+      .Launch(clusters * kClusterSize, &job, true, kClusterSize);
+}
+
+bool Serves(const LinearParams& p) {
+  bool serves = p.out_dtype == p.dtype && HasAlignedRows(p.out.data, p.out.row_stride, p.dtype) &&
+                HasAlignedRows(p.residual.data, p.residual.row_stride, p.dtype);
+  for (int i = 0; i < p.num_projections; ++i)
+    serves &= HasAlignedRows(p.projections[i].bias, p.projections[i].out_features, p.dtype);
+  return serves;
+}
+
+}  // namespace
+
+ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
+  ManyRowsPlan plan;
+  if (!Serves(p)) return plan;
+  ForEachWidth([&](auto width) {
+    using Tile = Block<half, width>::Tile;
+    const double waves =
+        std::ceil(1.0 * Tile::Count(p) * CeilDiv(p.num_rows, kClusterSize * kRows) /
+                  (multiprocessors / kClusterSize));
+    // A narrow tile loads more for each product.
+    const double clocks =
+        waves * (kRows * (width + 16.0) * p.in_features / kProductsPerClock + 12 * width + 1000);
+    if (clocks < plan.clocks) plan = {width, clocks};
+  });
+  return plan;
+}
+
+void LaunchManyRows(const LinearParams& p, const ManyRowsPlan& plan, Stream stream) {
+  ForEachWidth([&](auto width) {
+    if (width != plan.width) return;
+    p.dtype == DType::kFloat16 ? LaunchWidth<half, width>(p, stream)
+                               : LaunchWidth<nv_bfloat16, width>(p, stream);
+  });
+}
+
+}  // namespace ropewalk::cuda::linear
