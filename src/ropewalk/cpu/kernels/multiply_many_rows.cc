@@ -97,7 +97,11 @@ __attribute__((noinline)) void Multiply(const Strip& strip, const float* x, int 
     for (int step = 0; step < steps; ++step, feature += kPartialSums, x += kVectors * kLanes) {
       Vec row[kVectors];
       ROPEWALK_UNROLL
-      for (int v = 0; v < kVectors; ++v) row[v] = Load(x + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        row[v] = Load(x + v * kLanes);
+        // Three lines a step outrun the hardware's prefetcher.
+        if constexpr (kLanes == 16) __builtin_prefetch(x + v * kLanes + 8 * kPanelRows);
+      }
       ROPEWALK_UNROLL
       for (int i = 0; i < kStrip; ++i) {
         const Vec weight = Splat(weights.rows[i][feature]);
@@ -123,13 +127,9 @@ __attribute__((noinline)) void Multiply(const Strip& strip, const float* x, int 
   }
 }
 
-// Float32 weights can be read where they lie. A copy also takes away the caller's stride, which is
-// often a power of two. AVX-512's strip would then fill its sets of the cache, so there the copy
-// pays once a few panels share it.
-Strip LoadStrip(DType dtype, const void* const* rows, int first, int size, int panels,
-                float* copy) {
-  const bool in_place =
-      dtype == DType::kFloat32 && size % kPartialSums == 0 && (kLanes < 16 || panels <= 2);
+// Whole steps of float32 weights are read where they lie. Others are converted into `copy`.
+Strip LoadStrip(DType dtype, const void* const* rows, int first, int size, float* copy) {
+  const bool in_place = dtype == DType::kFloat32 && size % kPartialSums == 0;
   Strip strip;
   WithType(dtype, [&]<class T>(T) {
     for (int i = 0; i < kStrip; ++i) {
@@ -151,6 +151,8 @@ void WritePanel(const LinearParams& p, const Columns& columns, int first_row, co
   const int width = PanelWidth(p, first_row);
   alignas(64) float sums[kLanes][Columns::kMostSums];
   for (int lane = 0; lane < width; lane += kLanes) {
+    const int rows = Min(kLanes, p.num_rows - first_row - lane);
+    for (int i = 0; i < rows; ++i) columns.Prefetch(first_row + lane + i);
     for (int column = 0; column < columns.count + kLanes - 1; column += kLanes) {
       Vec square[kLanes];
       ROPEWALK_UNROLL
@@ -159,9 +161,7 @@ void WritePanel(const LinearParams& p, const Columns& columns, int first_row, co
       ROPEWALK_UNROLL
       for (int i = 0; i < kLanes; ++i) Store(sums[i] + column, square[i]);
     }
-    for (int i = 0; i < Min(kLanes, p.num_rows - first_row - lane); ++i) {
-      columns.Write(first_row + lane + i, sums[i]);
-    }
+    for (int i = 0; i < rows; ++i) columns.Write(first_row + lane + i, sums[i]);
   }
 }
 
@@ -186,8 +186,7 @@ void MultiplyManyRows(const LinearParams& p, const ProductBlock& block) {
     const int size = Min(chunks.length, p.in_features - feature);
     const int steps = CeilDiv(size, kPartialSums);
     for (int column = 0; column < columns.count; column += kStrip) {
-      const Strip strip =
-          LoadStrip(p.weight_dtype, columns.weights + column, feature, size, panels, copy);
+      const Strip strip = LoadStrip(p.weight_dtype, columns.weights + column, feature, size, copy);
       // After the last strip comes the first one's next chunk, or else the next block.
       const bool turns = column + kStrip >= columns.count;
       const int next_feature = !turns                           ? feature

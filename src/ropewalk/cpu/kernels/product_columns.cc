@@ -28,6 +28,16 @@ void Columns::List(int projection, int column, int first, int end) {
   }
 }
 
+void Columns::Prefetch(int row) const {
+  const auto fetch = [&](const void* data, int64_t row_stride, int bytes) {
+    const char* first =
+        static_cast<const char*>(data) + (row * row_stride + block_.first_column) * bytes;
+    for (int i = 0; i < block_.num_columns * bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
+  };
+  fetch(p_.out.data, p_.out.row_stride, ByteSize(p_.out_dtype));
+  if (p_.residual) fetch(p_.residual.data, p_.residual.row_stride, ByteSize(p_.dtype));
+}
+
 void Columns::Write(int row, const float* sums) const {
   const int size = block_.num_columns, first = block_.first_column;
   const Activation activation = p_.activation;

@@ -17,6 +17,8 @@ class Columns {
 
   Columns(const LinearParams& p, const ProductBlock& block);
 
+  // Asks for the memory that Write will touch. A block's rows are too short for the hardware to.
+  void Prefetch(int row) const;
   // Reads `count` sums, and up to a vector more.
   void Write(int row, const float* sums) const;
 
