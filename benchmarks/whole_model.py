@@ -184,7 +184,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def write_report(arguments: argparse.Namespace) -> None:
-    rows = [row for path in arguments.results for row in json.loads(path.read_text())]
+    """Where two files have the same row, the later one adds its times."""
+    merged: dict[tuple[str, ...], report.Row] = {}
+    for path in arguments.results:
+        for row in json.loads(path.read_text()):
+            known = merged.setdefault((row["model"], row["dtype"], row["step"]), row)
+            known.update(row, ms=known["ms"] | row["ms"])
+    rows = list(merged.values())
     print(report.table(rows))
     if arguments.chart:
         report.draw(rows, rows[0]["machine"], arguments.chart)

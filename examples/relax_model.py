@@ -1,4 +1,4 @@
-"""A Relax model of your own on ropewalk's kernels. One marked line differs from a stock TVM model.
+"""A Relax model of your own on ropewalk's kernels. Two marked lines differ from a stock TVM model.
 
 python examples/relax_model.py
 """
@@ -78,7 +78,8 @@ def build():
             "create_cache": {**sizes, "$": {"param_mode": "none", "effect_mode": "none"}},
         }
     )
-    return relax.VirtualMachine(tvm.compile(module, TARGET), tvm.cpu())
+    pipeline = ropewalk.relax.pipeline()  # The other changed line; TVM's default serves too.
+    return relax.VirtualMachine(tvm.compile(module, TARGET, relax_pipeline=pipeline), tvm.cpu())
 
 
 def run(machine, weights, x):
