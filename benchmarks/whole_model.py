@@ -6,7 +6,9 @@ python -m benchmarks.whole_model report FILE... [--chart FILE]
 """
 
 import argparse
+import contextlib
 import json
+import random
 import re
 import statistics
 import sys
@@ -32,6 +34,8 @@ from ropewalk._models.config import DecoderConfig, parse_config
 from ropewalk._models.errors import read_json_object
 from ropewalk._models.model import Model
 from ropewalk._models.target import DTYPES, Target, best_cpu_arch, checked_arch
+
+Turn = Callable[[], list[float]]  # Runs a few steps, and gives their seconds.
 
 CONTENDERS = ("pytorch", "tvm", "ropewalk")
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # Of the logits' norm.
@@ -63,16 +67,28 @@ def compile_models(arguments: argparse.Namespace) -> None:
                 print(f"{name}, {dtype}, {contender}: {time.perf_counter() - start:.1f} s")
 
 
-def median_ms(
-    run: Callable[[], Any], seconds: float, undo: Callable[[], None] = lambda: None
-) -> float:
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < seconds:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-        undo()
-    return statistics.median(times[1:]) * 1e3
+def timed(run: Callable[[], Any], undo: Callable[[], None] = lambda: None) -> Turn:
+    def turn() -> list[float]:
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+            undo()
+        return times[1:]  # The first follows another contender.
+
+    return turn
+
+
+def median_ms(turns: dict[str, Turn], seconds: float) -> dict[str, float]:
+    """They take turns, in a new order each round, and so share the power limit and any noise."""
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    order, shuffle = list(turns), random.Random(0).shuffle
+    while order and not all(own and sum(own) >= seconds for own in times.values()):
+        shuffle(order)
+        for name in order:
+            times[name] += turns[name]()
+    return {name: statistics.median(own) * 1e3 for name, own in times.items()}
 
 
 def print_profile(run: Callable[[], Any]) -> None:
@@ -110,29 +126,36 @@ def measure(
     is_timed = "pytorch" in arguments.contenders
     theirs = pytorch.Decoder(config, weights, step, tokens, history, is_timed and like.is_cuda)
     expected = theirs.logits().float().cpu()
-    ms = {"pytorch": median_ms(theirs.runner(), arguments.seconds)} if is_timed else {}
-    row: dict[str, Any] = {"step": str(step), "ms": ms}
-    del theirs
-    torch.cuda.empty_cache()
-    for name, model in models.items():
-        ours = compiled.Decoder(model, config.num_layers, step, tokens, history, name == "tvm")
-        if name == "ropewalk":
+    turns = {"pytorch": timed(theirs.runner())} if is_timed else {}
+    row: dict[str, Any] = {"step": str(step)}
+
+    def decoder(name: str) -> compiled.Decoder:
+        stock = name == "tvm"
+        return compiled.Decoder(models[name], config.num_layers, step, tokens, history, stock)
+
+    with contextlib.ExitStack() as stack:
+        if ours := "ropewalk" in models and decoder("ropewalk"):
             row["error"] = float((ours.logits() - expected).norm() / expected.norm())
-            row["agree"] = row["error"] <= TOLERANCE[model.manifest.dtype]
-        ms[name] = median_ms(ours.run, arguments.seconds, ours.undo)
-        if name == "ropewalk" and like.is_cuda:
-            ms["host"] = statistics.median(ours.host_seconds) * 1e3
-            if arguments.profile:
-                print_profile(ours.run)
-            elif step.past:
-                ms["loop"] = ours.loop_ms()
-        del ours
-    if arguments.graph and like.is_cuda:
-        # The default stream cannot be captured, and a cache keeps the stream that it was made on.
-        with tvm_ffi.use_torch_stream(torch.cuda.stream(torch.cuda.Stream())):
-            ours = compiled.Decoder(models["ropewalk"], config.num_layers, step, tokens, history)
-            with ours.captured() as replay:
-                ms["graph"] = median_ms(replay, arguments.seconds)
+            row["agree"] = row["error"] <= TOLERANCE[ours.model.manifest.dtype]
+            turns["ropewalk"] = timed(ours.run, ours.undo)
+        if ours and like.is_cuda and step.past:
+            turns["loop"] = ours.loop
+        if ours and like.is_cuda and arguments.graph:
+            # The default stream cannot be captured.
+            with tvm_ffi.use_torch_stream(torch.cuda.stream(torch.cuda.Stream())):
+                turns["graph"] = timed(stack.enter_context(decoder("ropewalk").captured()))
+            torch.cuda.synchronize()
+        row["ms"] = ms = median_ms(turns, arguments.seconds)
+    if ours and like.is_cuda:
+        ms["host"] = statistics.median(ours.host_seconds) * 1e3
+        if arguments.profile:
+            print_profile(ours.run)
+    # TVM alone is many times slower, and its cache may not fit beside the others.
+    del turns, theirs, ours
+    torch.cuda.empty_cache()
+    if "tvm" in models:
+        stock = decoder("tvm")
+        ms |= median_ms({"tvm": timed(stock.run, stock.undo)}, arguments.seconds)
     return row
 
 

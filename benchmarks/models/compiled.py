@@ -22,7 +22,7 @@ from ropewalk._models.transfers import Download
 
 from .shapes import Step
 
-_LOOP = 12  # steps
+_LOOP = 4  # steps
 
 
 def build(contender: str, config: DecoderConfig, target: Target, path: Path) -> None:
@@ -121,16 +121,18 @@ class Decoder:
         self.host_seconds.append(time.perf_counter() - start)
         return self.download.wait()
 
-    def loop_ms(self) -> float:
-        """The time from token to token in the loop of `generate`, which queues a step ahead."""
+    def loop(self) -> list[float]:
+        """Times from token to token in the loop of `generate`, which queues a step ahead."""
         past, batch = self.step.past, self.step.batch
         tokens, lengths = dict(enumerate(self.turns[0])), [past] * batch
         steps = self.model.continuation(self.cache, tokens, lengths, [past + _LOOP] * batch)
-        return float(np.median(np.diff([time.perf_counter() for _ in steps]))) * 1e3
+        times = np.diff([time.perf_counter() for _ in steps]).tolist()
+        self.undo(_LOOP)
+        return times[1:]
 
-    def undo(self) -> None:
+    def undo(self, steps: int = 1) -> None:
         for sequence in range(self.step.batch):
-            self.cache.pop(sequence, self.step.new)
+            self.cache.pop(sequence, steps * self.step.new)
 
     @contextlib.contextmanager
     def captured(self) -> Iterator[Callable[[], Any]]:
