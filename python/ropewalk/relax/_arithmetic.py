@@ -103,7 +103,7 @@ class Norm:
 
 
 def norm_kernel(root: Node, dtype: str) -> Kernel | None:
-    if root.dtype != dtype or not (norm := match_norm(root, dtype)):
+    if root.dtype != dtype or not root.has_features() or not (norm := match_norm(root, dtype)):
         return None
     return Kernel("norm", norm.arguments(), rows_shape(root.shape))
 
@@ -288,6 +288,8 @@ def match_gate(node: Node, dtype: str) -> tuple[str, Node, Node] | None:
         return None
     for index, (up, _) in enumerate(parts):
         others = [part for part, _ in parts[:index] + parts[index + 1 :]]
-        if found := match_activation(others, coefficient, dtype):
+        found = match_activation(others, coefficient, dtype)
+        # An activation with another user is computed anyway.
+        if found and all(origin(p, dtype) is found[1] or node.encloses(p, [up]) for p in others):
             return *found, up
     return None

@@ -16,6 +16,7 @@ _HEADS_FIRST, _TOKENS_FIRST, _TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3,
 # How torch.export asks whether a whole row of scores is masked.
 _ALL_MASKED = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
 _SWAMPS_ANY_SCORE = -1e30
+_MOST_HEADS = 4096
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
     scale = found.scale * found.q.scale * found.k.scale
     sizes = (*found.q.sizes()[:3], found.v.sizes()[3])
     if not 0 < scale < math.inf or found.v.scale != 1:
+        return None
+    if not isinstance(sizes[1], int) or not 0 < sizes[1] <= _MOST_HEADS:
         return None
     for operand in inputs:
         width = operand.sizes()[3]
@@ -153,7 +156,7 @@ def _stock(node: Node, dtype: str) -> _Attention | None:
     if len(node.args) > 3:
         if node.args[3].dtype not in (dtype, "float32") or len(node.args[3].shape) != 4:
             return None
-        bias = _bias(node.args[3], dtype)
+        bias = _bias(node.args[3], 4)
     scale = width**-0.5 if attrs.scale is None else float(attrs.scale.value)
     return _Attention(q, k, v, scale, bias, attrs.causal_mask is not None)
 
@@ -172,7 +175,7 @@ def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
         node, scale = pair[0], scale * pair[1]
     if not _is_batched_product(node, dtype) or len(shape) > 4 or not root.encloses(node):
         return None
-    batch = ((1, 1, *shape[:-2]))[-2:]
+    batch = (*shape[:-2], 1, 1)[:2]  # A lone axis is the batch, which has no limit.
     q, k = (_operand(arg, (*batch, *arg.shape[-2:]), dtype) for arg in node.args)
     v = _operand(mixed.args[1], (*batch, *mixed.args[1].shape[-2:]), dtype, scaled=False)
     return _Attention(q, k.permuted(_TRANSPOSED), v, scale, bias)
@@ -208,7 +211,7 @@ def _masked(node: Node, dtype: str) -> tuple[Node, Any] | None:
     """The scores under a mask, and the kernel's bias for it."""
     for scores, mask in node.both_orders("add"):
         if same(scores.shape, node.shape) and _are_scores(scores, dtype):
-            return scores, _bias(mask, dtype)
+            return scores, _bias(mask, len(node.shape))
     if node.op == "where":
         test, *values = node.args
         for scores, fill in (values, values[::-1]):
@@ -218,7 +221,7 @@ def _masked(node: Node, dtype: str) -> tuple[Node, Any] | None:
                 hidden = value if math.isinf(value) else _SWAMPS_ANY_SCORE
                 pair = [relax.const(number, "float32") for number in (0.0, hidden)]
                 choices = pair if scores is values[0] else pair[::-1]
-                return scores, relax.op.where(_compact(test), *choices)
+                return scores, relax.op.where(_compact(test, len(node.shape)), *choices)
     return None
 
 
@@ -228,16 +231,18 @@ def _are_scores(node: Node, dtype: str) -> bool:
     return node.op == "matmul"
 
 
-def _bias(mask: Node, dtype: str) -> Any:
+def _bias(mask: Node, rank: int) -> Any:
     if scalar(mask) == 0:
         return None
     if mask.op == "where" and [scalar(arg) for arg in mask.args[1:]] == [0, -math.inf]:
         mask = mask.args[0]
-    return _compact(mask)
+    return _compact(mask, rank)
 
 
-def _compact(mask: Node) -> Any:
-    """The kernel broadcasts."""
+def _compact(mask: Node, rank: int) -> Any:
+    """The kernel broadcasts. Scores of `rank` 3 have no axis for the heads."""
     while mask.op == "broadcast_to":
         mask = mask.args[0]
+    if rank == len(mask.shape) == 3:
+        return reshaped(mask, (mask.shape[0], 1, *mask.shape[1:]))
     return reshaped(mask, (1,) * (2 - len(mask.shape)) + mask.shape)

@@ -50,6 +50,10 @@ class Node:
         rank, axes = len(self.shape), self.value.attrs.axes
         return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
 
+    def has_features(self) -> bool:
+        """Whether the last size is known, and so cannot turn out to be 0."""
+        return bool(self.shape) and isinstance(self.shape[-1], int) and self.shape[-1] > 0
+
     def pieces(self) -> list["Node"]:
         """Of concat."""
         return self.args[0].args if self.args[0].op == "tuple" else self.args

@@ -216,8 +216,8 @@ def _product(node: Node, dtype: str, on_cpu: bool) -> _Projection | None:
 
 
 def gate_kernel(root: Node, dtype: str) -> Kernel | None:
-    found = match_gate(origin(root, dtype), dtype) if root.dtype == dtype and root.shape else None
-    if not found:
+    found = match_gate(origin(root, dtype), dtype) if root.dtype == dtype else None
+    if not found or not root.has_features():
         return None
     name, *pieces = found
     whole = _joined(pieces, dtype)

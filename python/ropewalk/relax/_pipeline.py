@@ -37,7 +37,7 @@ def _compile(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IR
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
         schedule(target),
-        *[share_thread_pool()] * (target.kind.name == "llvm"),
+        *([share_thread_pool()] if target.kind.name == "llvm" else []),
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),
         transform.CallTIRRewrite(),
@@ -51,9 +51,9 @@ def _compile(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IR
 
 
 def _legalize_take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """The "fast" mode of every embedding prints a warning, and reads out of bounds if asked to."""
+    """The "fast" mode prints a warning, and reads out of bounds for an imported ``x[:, -1]``."""
     if call.attrs.mode == "fast":
-        call = relax.op.take(*call.args, call.attrs.axis, mode="clip")
+        call = relax.op.take(*call.args, call.attrs.axis, mode="wrap")
     return call.op.get_attr("FLegalize")(builder, call)
 
 

@@ -45,8 +45,8 @@ def _rewrite_module(module: tvm.IRModule, context: tvm.transform.PassContext) ->
     target = tvm.target.Target.current(allow_none=True)
     # With no target, the result must run on either device.
     kind = "cuda" if target is None else target.kind.name
-    if kind not in ("llvm", "c", "cuda"):
-        raise ValueError(f"ropewalk.relax: the target is {kind}, expected a CPU or CUDA")
+    if kind not in ("llvm", "cuda"):
+        raise ValueError(f"ropewalk.relax: the target is {kind}, expected llvm or cuda")
     module = relax.transform.ConvertToDataflow(min_size=1)(module)
     for rewriter in (_Preparation, _Layers, _ConstantWeights):
         builder = relax.BlockBuilder(module)

@@ -14,9 +14,7 @@ _WORTH_THREADS = 1 << 15  # Iterations that outlast waking the pool.
 
 
 def schedule(target: tvm.target.Target) -> tvm.transform.Pass:
-    if target.kind.name == "cuda":
-        return dlight.ApplyDefaultSchedule(_OnGpu())
-    return dlight.ApplyDefaultSchedule(*[_OnCpu()] * (target.kind.name == "llvm"))
+    return dlight.ApplyDefaultSchedule(_OnGpu() if target.kind.name == "cuda" else _OnCpu())
 
 
 class _OnGpu(dlight.ScheduleRule):

@@ -81,7 +81,7 @@ def test_the_pass_serves_another_pipeline():
 
 
 def test_other_targets_are_refused():
-    with pytest.raises(ValueError, match="the target is vulkan, expected a CPU or CUDA"):
+    with pytest.raises(ValueError, match="the target is vulkan, expected llvm or cuda"):
         tvm.compile(llama(1), "vulkan", relax_pipeline=ropewalk.relax.pipeline())
 
 

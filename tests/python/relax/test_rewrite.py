@@ -270,6 +270,11 @@ TAKEN = {
         [X3, V, W2, (16, 24)],
         "take @linear @linear",
     ),
+    "row -1": (
+        lambda *a: op.take(mlp(*a), relax.const(-1), 1),
+        [X3, V, W2, (16, 24)],
+        "take @linear @linear",
+    ),
     "last slice": (
         lambda *a: last_by_slice(mlp(*a)),
         [X3, V, W2, (16, 24)],
@@ -290,6 +295,13 @@ TAKEN = {
     "no heads": (
         lambda q, k, v: op.matmul(nn.softmax(op.matmul(q, op.permute_dims(k, [0, 2, 1]))), v),
         [X3] * 3,
+        "@dense_attention",
+    ),
+    "a large batch without heads": (
+        lambda q, k, v, m: op.matmul(
+            nn.softmax(op.add(op.matmul(q, op.permute_dims(k, [0, 2, 1])), m)), v
+        ),
+        [(5000, 3, 8)] * 3 + [(5000, 1, 3)],
         "@dense_attention",
     ),
     "added mask": (
@@ -336,6 +348,12 @@ LOOKALIKES = {
         "@linear add",
     ),
     "product used twice": (lambda x, w: [y := linear(x, w), nn.relu(y)], [X, W], "@linear nn.relu"),
+    "squared ReLU": (
+        lambda x, w: op.multiply(y := once(nn.relu(linear(x, w))), y),
+        [X, W],
+        "@linear multiply",
+    ),
+    "norm of a dynamic width": (rms, [(3, "n"), ("n",)], "nn.rms_norm"),
     "its own residual": (
         lambda x, w: op.add(y := linear(x, w), nn.relu(y)),
         [X, W],
