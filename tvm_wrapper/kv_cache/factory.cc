@@ -150,7 +150,11 @@ TVM_FFI_STATIC_INIT_BLOCK() {
                           "(sizes: Shape, layer_partition: Shape, settings: str, example: Tensor, "
                           "rope_ext_factors: any) -> cache",
                           ffi::Function::FromPacked([](ffi::PackedArgs args, ffi::Any* result) {
-                            *result = Named(kName, [&] { return Create(args); });
+                            try {
+                              *result = Create(args);
+                            } catch (...) {
+                              adapter::RethrowFrom(kName);
+                            }
                           }));
   adapter::Register<kCheckSettings>(CheckSettings);
 }

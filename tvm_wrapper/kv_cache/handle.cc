@@ -2,6 +2,7 @@
 
 #include <tvm/ffi/container/shape.h>
 
+#include "ropewalk/ops/refuse.h"
 #include "tvm_wrapper/adapter/registry.h"
 #include "tvm_wrapper/kv_cache/interface.h"
 #include "tvm_wrapper/kv_cache/tvm_cache.h"
@@ -21,6 +22,19 @@ std::vector<int64_t> Unpack(const ffi::Bytes& bytes) {
   return numbers;
 }
 
+void Begin(PagedCache& cache, ffi::Bytes ids, ffi::Bytes lengths,
+           ffi::Optional<ffi::Bytes> parents) {
+  const std::vector<int64_t> batch = Unpack(ids), nodes = Unpack(parents.value_or(ffi::Bytes()));
+  // TVM only reserves by it, so the builtin takes more.
+  if (const int32_t most = cache.settings().sizes.max_batch_size; std::ssize(batch) > most) {
+    ops::Refuse("the step has ", batch.size(), " sequences, expected at most max_batch_size, ",
+                most);
+  }
+  cache.BeginStep(batch, Unpack(lengths),
+                  parents.has_value() ? std::optional(std::span(nodes)) : std::nullopt);
+  for (cache::Sequence* sequence : cache.table().step()) sequence->unconfirmed = 0;
+}
+
 // The description and, for a cache of ours, forms of the builtins that keep none of TVM's habits.
 ffi::Any Open(ffi::AnyView object) {
   PagedCache* cache = PagedCacheOf(object);
@@ -32,14 +46,8 @@ ffi::Any Open(ffi::AnyView object) {
                  Named(name, [&] { call(*cache, arguments...); });
                }));
   };
-  add(
-      "begin", "KVCache.step",
-      +[](PagedCache& c, ffi::Bytes ids, ffi::Bytes lengths, ffi::Optional<ffi::Bytes> parents) {
-        const auto nodes = parents.has_value() ? Unpack(*parents) : std::vector<int64_t>();
-        c.BeginStep(Unpack(ids), Unpack(lengths),
-                    parents.has_value() ? std::optional(std::span(nodes)) : std::nullopt);
-      });
-  add("end", "KVCache.step", +[](PagedCache& c) { c.EndStep(/*every_layer=*/true); });
+  add("begin", "KVCache.step", Begin);
+  add("end", "KVCache.step", +[](PagedCache& c) { c.EndStep(/*strict=*/true); });
   add("undo", "KVCache.step", +[](PagedCache& c) { c.UndoStep(); });
   add(
       "window", "KVCache.window", +[](PagedCache& c, int64_t id, int64_t size, int64_t sinks) {

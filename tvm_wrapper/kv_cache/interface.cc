@@ -80,7 +80,7 @@ struct CacheObj : AttentionKVCacheKey {
     });
   }
   virtual void EndForward() {
-    Named("KVCache.step", [&] { cache.EndStep(/*every_layer=*/false); });
+    Named("KVCache.step", [&] { cache.EndStep(/*strict=*/false); });
   }
   virtual bool Empty() const { return cache.AnyTable().Empty(); }
   virtual int32_t GetNumAvailablePages() const { return cache.AnyTable().FreePages(); }
@@ -158,11 +158,13 @@ struct WithAttention : Base {
   virtual void SelfAttention(int64_t layer, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
                              double sm_scale) {
     static const ffi::Function attend = TvmFunction("ropewalk.self_attention");
-    attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, k, v, out, lse);
+    Named("self_attention",
+          [&] { attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, k, v, out, lse); });
   }
   virtual void CrossAttention(int64_t layer, Tensor q, Tensor out, Tensor lse, double sm_scale) {
     static const ffi::Function attend = TvmFunction("ropewalk.cross_attention");
-    attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, out, lse);
+    Named("cross_attention",
+          [&] { attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, out, lse); });
   }
 };
 
@@ -173,7 +175,8 @@ struct WithSharedKv : Base {
   virtual void AttentionWithSharedKV(int64_t layer, Tensor q, Tensor k, Tensor v, Tensor out,
                                      double sm_scale) {
     static const ffi::Function attend = TvmFunction("ropewalk.attention_with_shared_kv");
-    attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, k, v, out);
+    Named("attention_with_shared_kv",
+          [&] { attend(static_cast<ffi::Object*>(this), layer, sm_scale, q, k, v, out); });
   }
 };
 
@@ -238,6 +241,21 @@ std::set<std::string> Words(const char* text) {
 }
 
 }  // namespace
+
+void RethrowAsCacheError(const char* name) {
+  try {
+    throw;
+  } catch (const cache::CacheFull& error) {
+    adapter::Raise("CacheFullError", name, error.what());
+  } catch (...) {
+    try {
+      adapter::RethrowFrom(name);
+    } catch (const ffi::Error& error) {
+      if (error.kind() != "ValueError") throw;
+      throw ffi::Error("CacheError", error.message(), "");
+    }
+  }
+}
 
 Interface RecognizeInterface() {
   std::set<std::string> found;

@@ -21,15 +21,17 @@ tvm::ffi::ObjectRef MakeCacheObject(Interface interface, Settings settings, DTyp
 // Null for anything but such an object.
 PagedCache* PagedCacheOf(tvm::ffi::AnyView object);
 
+// Call in a catch block. A refusal becomes a CacheError: in Python both a ValueError and, as TVM's
+// are, a RuntimeError.
+[[noreturn]] void RethrowAsCacheError(const char* name);
+
 // Runs an operation, and puts its name before any error.
 template <class Body>
 auto Named(const char* name, Body body) {
   try {
     return body();
-  } catch (const cache::CacheFull& error) {
-    adapter::Raise("CacheFullError", name, error.what());
   } catch (...) {
-    adapter::RethrowFrom(name);
+    RethrowAsCacheError(name);
   }
 }
 

@@ -164,14 +164,14 @@ void PagedCache::MarkStepDone() {
   if (!table_.step().empty() && !ops::IsCapturing(device_)) done_.Record(device_);
 }
 
-void PagedCache::EndStep(bool every_layer) {
+void PagedCache::EndStep(bool strict) {
   MarkStepDone();
-  table_.EndStep(every_layer);
+  table_.EndStep(strict);
 }
 
 void PagedCache::UndoStep() {
   MarkStepDone();
-  table_.UndoStep();
+  table_.UndoStep(/*strict=*/true);
 }
 
 void PagedCache::RequireStep() const {

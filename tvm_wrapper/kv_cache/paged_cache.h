@@ -46,7 +46,7 @@ class PagedCache {
   void Clear();
   void Remove(int64_t id);
   void BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents);
-  void EndStep(bool every_layer);
+  void EndStep(bool strict);
   void UndoStep();
   tvm::ffi::Tensor QueryPositions();
   // Into [layers, tokens, heads, features]. MLA has no heads and no `v`.

@@ -5,7 +5,7 @@ import operator
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import ContextDecorator
 from typing import Any
 
 import tvm_ffi
@@ -16,7 +16,12 @@ _MAX_ID = 2**63 - 1
 
 
 @tvm_ffi.register_error
-class CacheFullError(ValueError):
+class CacheError(ValueError, RuntimeError):
+    """A refusal. Callers of TVM's builtins expect a RuntimeError."""
+
+
+@tvm_ffi.register_error
+class CacheFullError(CacheError):
     """The pool has too few free pages. Nothing was changed."""
 
 
@@ -126,12 +131,12 @@ class Sequences:
         seq_ids: Iterable[int],
         lengths: Iterable[int],
         parents: Iterable[Iterable[int]] | None = None,
-    ) -> AbstractContextManager[None]:
+    ) -> "_Step":
         """Adds `lengths[i]` tokens to `seq_ids[i]`. In the block, every layer must store its K/V.
 
         Tokens lie in the order of `seq_ids`. With `parents`, each sequence's tokens are a tree:
         `parents[i][n]` is the parent of node `n`, or -1. `commit` must follow, or another step that
-        grows the tree. If the block raises, the step is undone.
+        grows the tree. If the block raises, the step is undone and its trees are dropped.
         """
         return _Step(self, seq_ids, lengths, parents)
 
@@ -173,7 +178,7 @@ class _Exit:
         return leave
 
 
-class _Step:
+class _Step(ContextDecorator):
     def __init__(self, cache: Sequences, *batch: Any) -> None:
         self.cache, self.batch = cache, batch
         self.lives: Callable[[], object] = weakref.ref(self)

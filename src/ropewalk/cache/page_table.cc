@@ -55,19 +55,21 @@ const Sequence& PageTable::Get(int64_t id) const {
 
 int32_t PageTable::Length(int64_t id) const {
   const Sequence& s = Get(id);
+  s.unconfirmed = 0;
   if (s.new_tokens == 0) return s.length;
-  if (!layers_.AllHaveStored()) return s.length - s.new_tokens;
+  if (!layers_.StepIsWhole()) return s.length - s.new_tokens;
   return s.tree.empty() ? s.length - EvictionAt(s, s.length).tokens : s.length;
 }
 
 int64_t PageTable::TotalLength() const {
   int64_t total = 0;
-  for (const auto& [id, s] : sequences_) total += s.new_tokens ? Length(id) : s.length;
+  for (const auto& [id, s] : sequences_)
+    total += s.new_tokens || s.unconfirmed ? Length(id) : s.length;
   return total;
 }
 
 int32_t PageTable::FreePages() const {
-  int32_t free = Available(0) + (step_.empty() || layers_.AllHaveStored() ? 0 : step_pages_);
+  int32_t free = Available(0) + (step_.empty() || layers_.StepIsWhole() ? 0 : step_pages_);
   // A sliding pool is small by design, and limits nothing while it has room for any step.
   for (int pool = 1; pool < std::ssize(pools_); ++pool) {
     if (Available(pool) < StepPages(config_)) free = Min(free, Available(pool));
@@ -126,6 +128,7 @@ void PageTable::Clear() {
   UndoStep();
   for (auto& [id, s] : sequences_) Truncate(s, 0);
   sequences_.clear();
+  layers_ = LayerLog(config_.num_layers);
 }
 
 void PageTable::Add(int64_t id) {
@@ -148,7 +151,7 @@ void PageTable::Fork(int64_t parent_id, int64_t child_id, int64_t position) {
   RequireKept(parent, length);
   Sequence& child = sequences_.emplace(child_id, parent).first->second;
   child.id = child_id;
-  child.window = child.last_tokens = 0;
+  child.window = child.last_tokens = child.unconfirmed = parent.unconfirmed = 0;
   for (int pool = 0; pool < std::ssize(pools_); ++pool) pools_[pool].Share(child.pages[pool].ids);
   Truncate(child, length);
   for (PageList& list : child.pages) list.ids.shrink_to_fit();
@@ -157,11 +160,13 @@ void PageTable::Fork(int64_t parent_id, int64_t child_id, int64_t position) {
 
 void PageTable::Pop(int64_t id, int64_t count) {
   Sequence& s = Committed(id);
+  if (count >= s.unconfirmed) count -= s.unconfirmed;
   if (count < 0 || count > s.length) {
     Refuse("count is ", count, ", expected a value from 0 to ", s.length);
   }
-  if (count == 0) return;
   RequireKept(s, s.length - count);
+  s.unconfirmed = 0;
+  if (count == 0) return;
   Truncate(s, s.length - count);
   s.last_tokens = 0;
   CopyLastPagesIfFree(s);
@@ -191,7 +196,6 @@ void PageTable::Restore(int64_t id, int64_t length) {
   s.length = static_cast<int32_t>(length);
   while (std::ssize(s.pages[0].ids) < PagesFor(s.length))
     s.pages[0].ids.push_back(pools_[0].Take());
-  for (int layer = 0; layer < config_.num_layers; ++layer) layers_.Use(layer);
   s.num_layers = config_.num_layers;
 }
 

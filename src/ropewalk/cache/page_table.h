@@ -40,7 +40,7 @@ class PageTable {
   // The pages that sequences can hold between steps.
   int32_t Capacity() const { return PoolSize(0) - spare_pages_; }
 
-  // These three count an open step only once every layer has stored it, as the next operation will.
+  // These three count an open step only once it is whole, as the next operation will.
   int32_t Length(int64_t id) const;
   int64_t TotalLength() const;
   int32_t FreePages() const;
@@ -51,13 +51,15 @@ class PageTable {
   // The slot of its pool that holds a token.
   int32_t Locate(const Sequence& sequence, int pool, int32_t token) const;
 
-  // An operation on a sequence of an open step first closes that step: it is kept if every layer
-  // has stored it, and otherwise undone. That is how an interrupted caller goes on.
+  // An operation on a sequence of an open step first closes that step: it is kept if it is
+  // whole, and otherwise undone. That is how an interrupted caller goes on.
   Sequence& Committed(int64_t id);  // refuses one whose tree is waiting
   void Clear();
   void Add(int64_t id);
   void Remove(int64_t id);
   void Fork(int64_t parent, int64_t child, int64_t position /* -1 for the end */);
+  // TVM's callers roll a failed step back by popping it. So a pop that comes next, before any
+  // question about the length, counts that step's tokens.
   void Pop(int64_t id, int64_t count);
   void SetWindow(int64_t id, int64_t size, int64_t sinks);
   // Keeps the path to each leaf. With `plain_steps`, -1 also drops a step that had no tree.
@@ -67,9 +69,10 @@ class PageTable {
 
   // `parents` holds the new nodes of each sequence's tree, end to end.
   void BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents);
-  // Undoes the step, and says so, unless the layers in use (or else `every_layer`) have stored it.
-  void EndStep(bool every_layer);
-  void UndoStep();
+  // Undoes the step, and says so, unless the layers in use have stored it. KVCache's steps are
+  // `strict`: they need every layer, and their failure drops their trees' earlier rounds too.
+  void EndStep(bool strict);
+  void UndoStep(bool strict = false);
 
   // The sequences of the open step; none if there is no such step.
   std::span<Sequence* const> step() const { return step_; }

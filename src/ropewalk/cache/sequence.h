@@ -17,7 +17,9 @@ struct Sequence {
   int32_t length = 0;       // with the open step's tokens, and those of `tree`
   int32_t new_tokens = 0;   // of the open step
   int32_t last_tokens = 0;  // of its latest step, until something else changes it
-  int32_t window = 0;       // the tokens to keep; 0 for all
+  // Of a step that was not kept, for as long as the caller may still count them.
+  mutable int32_t unconfirmed = 0;
+  int32_t window = 0;  // the tokens to keep; 0 for all
   // Evicted tokens leave `gap` slots after the first `sinks`, in pages that are still in use.
   int32_t sinks = 0;
   int32_t gap = 0;

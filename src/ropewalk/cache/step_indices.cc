@@ -32,7 +32,7 @@ StepIndices::StepIndices(const PageTable& table)
     if (keys == 0) full_group_ = group;
   }
   const int64_t per_token = 1 + 2 * groups, per_sequence = 3 + 5 * (2 * groups + 1);
-  capacity_ = per_token * tokens + per_sequence * (batch + 1) +
+  capacity_ = per_token * tokens + per_sequence * (tokens + 1) +
               Min(pages, Max(kMostListedPages, 2 * groups * (pool + batch))) +
               kNodeFields * (Min(batch * kMaxTreeNodes, pool * size) + 1);
   capacity_ = Min<int64_t>(capacity_, kMaxCount);

@@ -40,10 +40,7 @@ std::vector<Sequence*> PageTable::CheckBatch(Numbers ids, Numbers lengths,
   if (lengths.size() != ids.size()) {
     Refuse("lengths has ", lengths.size(), " elements, expected ", ids.size());
   }
-  if (ids.empty() || std::ssize(ids) > config_.max_batch_size) {
-    Refuse("the step has ", ids.size(), " sequences, expected 1 to max_batch_size, ",
-           config_.max_batch_size);
-  }
+  if (ids.empty()) Refuse("the step has 0 sequences, expected at least 1");
   RequireEachOnce(ids);
   int64_t tokens = 0;
   for (const int64_t length : lengths) {
@@ -104,7 +101,8 @@ void PageTable::BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> p
     if (s.length > 0 && (!fewest_layers_ || s.num_layers < fewest_layers_->num_layers)) {
       fewest_layers_ = &s;
     }
-    s.length += s.new_tokens = static_cast<int32_t>(lengths[i]);
+    s.length += s.new_tokens = s.unconfirmed = static_cast<int32_t>(lengths[i]);
+    s.last_tokens = 0;
     if (parents) s.tree.insert(s.tree.end(), &(*parents)[row], &(*parents)[row] + lengths[i]);
     for (int pool = 0; pool < std::ssize(pools_); ++pool) {
       PageList& list = s.pages[pool];
@@ -122,32 +120,41 @@ void PageTable::RequirePast(int layer) const {
          ", whose first step ended without it. Remove the sequence and prefill it again");
 }
 
-void PageTable::EndStep(bool every_layer) {
+void PageTable::EndStep(bool strict) {
   if (step_.empty()) return;
-  const std::string missing = replays_ && !layers_.AnyHasRun() ? "" : layers_.Missing(every_layer);
-  if (missing.empty()) return KeepStep();
-  UndoStep();
+  const bool failed = layers_.AnyHasFailed() && !layers_.StepIsWhole();
+  const std::string missing = replays_ && !layers_.AnyHasRun() ? "" : layers_.Missing(strict);
+  if (missing.empty() && !failed) return KeepStep();
+  UndoStep(strict);
   // A layer that failed has raised its own error, which one from a `finally` would hide.
-  if (!every_layer && layers_.AnyHasFailed()) return;
+  if (failed && !strict) return;
   Refuse("layers [", missing, "] stored no K/V, so the step was undone. Run every layer in every ",
          "step");
 }
 
-void PageTable::SettleStep() { layers_.AllHaveStored() ? KeepStep() : UndoStep(); }
+void PageTable::SettleStep() {
+  if (!step_.empty()) layers_.StepIsWhole() ? KeepStep() : UndoStep();
+}
 
 void PageTable::KeepStep() {
+  // A replayed graph may be older than the log.
+  const int32_t layers = layers_.AnyHasRun() || !replays_ ? layers_.in_use() : config_.num_layers;
   for (Sequence* s : step_) {
-    if (s->length == s->new_tokens) s->num_layers = layers_.in_use();
+    s->num_layers = s->length == s->new_tokens ? layers : Min(s->num_layers, layers);
     s->last_tokens = std::exchange(s->new_tokens, 0);
+    s->unconfirmed = 0;
     if (s->tree.empty()) Slide(*s);
   }
+  layers_.KeepStep();
   step_.clear();
 }
 
-void PageTable::UndoStep() {
+void PageTable::UndoStep(bool strict) {
   for (Sequence* s : step_) {
-    if (!s->tree.empty()) s->tree.resize(s->tree.size() - s->new_tokens);
-    Truncate(*s, s->length - std::exchange(s->new_tokens, 0));
+    const int32_t tokens = strict ? s->length - s->Base() : s->new_tokens;
+    if (!s->tree.empty()) s->tree.resize(s->tree.size() - tokens);
+    s->new_tokens = 0;
+    Truncate(*s, s->length - tokens);
   }
   step_.clear();
 }
@@ -187,7 +194,7 @@ void PageTable::Commit(Numbers ids, Numbers leaves, bool plain_steps) {
   for (size_t i = 0; i < ids.size(); ++i) {
     Sequence& s = Settled(ids[i]);
     s.tree.clear();
-    s.last_tokens = 0;
+    s.last_tokens = s.unconfirmed = 0;
     Truncate(s, lengths[i]);
     Slide(s);
   }

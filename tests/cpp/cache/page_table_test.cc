@@ -122,6 +122,7 @@ void Play(const Config& config, unsigned seed) {
         }
         if (kind == 6) {
           f.table.UndoStep();
+          CHECK_EQ(f.table.Length(id), length);
           continue;
         }
         f.End();

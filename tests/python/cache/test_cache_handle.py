@@ -294,7 +294,21 @@ def test_a_step_may_be_entered_in_other_ways_and_is_undone_by_an_error(manager):
     with pytest.raises(KeyError), cache.step([0], [3]):
         cache.attention(0, qkv)
         raise KeyError
+    cache.step([0], [3])(lambda: cache.attention(0, qkv))()
+    cache.pop(0, 3)
     assert cache.length(0) == 3
+
+
+def test_a_failed_round_drops_the_whole_tree():
+    checked = CheckedCache("cpu")
+    checked.start(0, 4)
+    checked.step({0: [-1, 0, 0]})
+    with pytest.raises(KeyError), checked.cache.step([0], [2], [[1, 2]]):
+        raise KeyError
+    checked.cache.pop(0, 2)
+    checked.sequences[0].keep(slice(2))
+    checked.sequences[0].tree = []
+    checked.check_everything()
 
 
 def test_limits_of_a_step():

@@ -77,15 +77,68 @@ def test_gpt_2_with_inverse_layer_scaling_on_both_managers(tmp_path):
         tvm_ffi.remove_global_func(FUTURE)
 
 
-def test_a_model_may_leave_layers_out_of_every_step():
+def one_layer_of_two():
     checked = CheckedCache("cpu", "builtins", num_layers=1)
     checked.cache.raw = ropewalk.create_paged_kv_cache(device="cpu", **SMALL)
+    return checked
+
+
+def test_a_model_may_leave_layers_out_of_every_step():
+    checked = one_layer_of_two()
     checked.start(0, 200)
     qkv, out = (checked.tensor(np.ones((1, heads, 16))) for heads in (8, 4))
     refusal = "layer 1 has no K/V for the earlier tokens of sequence 0"
     with pytest.raises(ValueError, match=refusal), checked.cache.step([0], [1]):
         checked.cache.attention(1, qkv, sm_scale=1.0, out=out)
     assert checked.cache.length(0) == 200
+
+
+def test_such_a_model_outlives_a_refused_call_an_import_and_a_missing_end():
+    checked = one_layer_of_two()
+    checked.start(0, 5)
+
+    def misuse(*_):
+        with pytest.raises(ValueError, match="qkv has shape"):
+            builtin("attention_with_fused_qkv")(
+                checked.cache.raw, 1, 1.0, *[checked.tensor([[[0]]])] * 2
+            )
+
+    checked.step({0: 2}, after_layer=misuse)
+    restore(checked, *export(checked))
+    checked.step({0: 2})
+    drawn = checked.draw(3)
+    builtin("begin_forward")(checked.cache.raw, [0], [3])
+    checked.prepare(0, *checked.inputs(0, drawn), 1.0)()
+    checked.extend({0: 3}, drawn)
+    checked.check_everything()
+
+
+@pytest.mark.parametrize("rollback", ["popn", "popn more", "commit", "ask, then popn"])
+def test_an_engine_may_roll_a_failed_step_back_as_on_tvms_cache(rollback):
+    checked = CheckedCache("cpu", "builtins")
+    checked.start(0, 5)
+    builtin("begin_forward")(
+        checked.cache.raw, [0], [2], [-1, -1] if rollback == "commit" else None
+    )
+    checked.prepare(0, *checked.inputs(0, checked.draw(2)), 1.0)()
+    if rollback == "commit":
+        checked.cache.commit({0: -1})
+    elif rollback == "ask, then popn":
+        assert checked.cache.length(0) == 5
+        checked.pop(0, 2)
+    else:
+        checked.cache.pop(0, 2 + (rollback == "popn more"))
+        checked.sequences[0].keep(slice(5 - (rollback == "popn more")))
+    checked.check_everything()
+
+
+def test_the_builtins_keep_tvms_errors_and_take_a_batch_beyond_the_reserved_size():
+    checked = CheckedCache("cpu", "builtins", max_batch_size=1, page_size=4, max_total_seq_len=160)
+    checked.add(*range(40))
+    checked.step(dict.fromkeys(range(40), 3))
+    for refused in (lambda: checked.add(0), lambda: checked.step({0: 100})):
+        with pytest.raises(RuntimeError, match=r"already exists|are free"):
+            refused()
 
 
 def export(checked, host="cpu"):
