@@ -78,7 +78,16 @@ void SharedKv(const Call<kSharedKv>& call, AnyView cache, int64_t layer, double 
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  adapter::Register<kFused>(Fused);
+  // The layer is announced first, so that it counts as failed even if its arguments are refused.
+  const auto announcing = [fused = adapter::Bind<kFused>(Fused)](tvm::ffi::PackedArgs args,
+                                                                 tvm::ffi::Any* result) {
+    PagedCache* own = args.size() > 1 ? PagedCacheOf(args[0]) : nullptr;
+    if (own) own->Announce(args[1].as<int64_t>().value_or(-1));
+    fused.CallPacked(args, result);
+  };
+  adapter::RegisterGlobal("ropewalk." + std::string(kFused.function),
+                          "(" + std::string(kFused.text) + ")",
+                          tvm::ffi::Function::FromPacked(announcing));
   adapter::Register<kSelfAttention>(SelfAttention);
   adapter::Register<kCrossAttention>(CrossAttention);
   adapter::Register<kSharedKv>(SharedKv);

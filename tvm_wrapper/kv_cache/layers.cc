@@ -116,7 +116,6 @@ void PagedCache::AttendPages(const LayerCall& call, Keys keys, Rows<const void> 
 
 void PagedCache::Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks,
                         const Layout& out) {
-  Announce(call.layer);
   const Layer& layer = Enter(call, "qkv", qkv);
   if (settings_.latent) Refuse("an MLA cache has append_mla, self_attention and cross_attention");
   const int heads = layer.num_qo_heads, dim = layer.head_dim;

@@ -189,6 +189,9 @@ Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
   const auto window = reader.OptionalCount("layer_sliding_window_size", kMaxCount);
   if (std::ranges::count(kinds, "mha_sliding")) {
     s.sliding_kind_window = window.value_or(kDefaultLayerWindow);
+    if (reader.Find("window") != nullptr) {
+      reader.Wrong("window", "none: \"mha_sliding\" layers take layer_sliding_window_size");
+    }
   }
   s.mla_original_qk_head_dim = reader.HeadDim("mla_original_qk_head_dim", kMaxHeadDim);
   s.mla_original_v_head_dim = reader.HeadDim("mla_original_v_head_dim", kMaxHeadDim);

@@ -193,7 +193,7 @@ class _Step(ContextDecorator):
             parents = _packed("a parent", nodes)
         cache._idle("step")
         cache._opened["begin"](*batch, parents)
-        cache._tokens, cache._in_step = sum(counts), self.lives
+        cache._tokens, cache._in_step = sum(array("q", batch[1])), self.lives
 
     def leave(self, failure: type[BaseException] | None, *_: object) -> None:
         self.cache._in_step = _never

@@ -31,6 +31,7 @@ PageTable::PageTable(Config config, Mover mover)
   if (full * size > INT32_MAX) {
     Refuse("the pool has ", full * size, " slots, expected fewer than 2^31");
   }
+  full_size_ = static_cast<int32_t>(full);
   for (int pool = 0; pool <= config_.PoolOf(std::ssize(config_.reaches) - 1); ++pool) {
     const int64_t keys = ReachOf(pool).Keys();
     const int64_t sliding = batch * (CeilDiv(keys, size) + 2) + StepPages(config_);
@@ -71,7 +72,9 @@ int64_t PageTable::TotalLength() const {
 int32_t PageTable::FreePages() const {
   int32_t free = Available(0) + (step_.empty() || layers_.StepIsWhole() ? 0 : step_pages_);
   // A sliding pool is small by design, and limits nothing while it has room for any step.
-  for (int pool = 1; pool < std::ssize(pools_); ++pool) {
+  free += full_size_ - PoolSize(0);
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (PoolSize(pool) == full_size_ && pool == 0) continue;
     if (Available(pool) < StepPages(config_)) free = Min(free, Available(pool));
   }
   return Max(free, 0);

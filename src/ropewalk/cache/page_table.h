@@ -114,6 +114,7 @@ class PageTable {
   Config config_;
   Mover mover_;
   std::vector<PagePool> pools_;
+  int32_t full_size_ = 0;    // of a pool whose layers free nothing
   int32_t spare_pages_ = 0;  // hold a step's tokens until its windows have slid
   std::unordered_map<int64_t, Sequence> sequences_;
   std::vector<Sequence*> step_;

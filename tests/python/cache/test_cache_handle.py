@@ -60,6 +60,7 @@ def create(device="cpu", **changes):
         ({"layers": [{"page_size": 4}, {}]}, "page_size, expected one that a layer can set"),
         ({"layers": [{"rope_scale": 2}, {}]}, "rope_scale, expected one that a layer can set"),
         ({"window": 0}, "window is 0"),
+        ({"window": 4, "attn_kind": "mha_sliding"}, "take layer_sliding_window_size"),
         ({"chunk": 2.5}, "chunk is 2.5"),
         ({"k_scale": 0.5}, "k_scale is 0.5, expected 1 without kv_dtype"),
         ({"kv_dtype": "int8"}, 'kv_dtype is "int8"'),

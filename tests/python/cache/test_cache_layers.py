@@ -121,6 +121,22 @@ def test_a_sliding_layers_memory_follows_its_window(device):
     checked.check_no_leak()
 
 
+def test_engines_are_told_the_stated_capacity_when_every_layer_frees_its_pages():
+    settings = SMALL | {"max_total_seq_len": 32768, "window": 32, "free_sliding_pages": True}
+    assert ropewalk.KVCache.create(device="cpu", **settings).free_pages == 32768 // 16 + 1
+
+
+def test_refused_sinks_fail_the_layer():
+    checked = CheckedCache("cpu", "builtins")
+    checked.cache.raw = ropewalk.create_paged_kv_cache(device="cpu", **SMALL)
+    checked.add(0)
+    checked.sinks[1], drawn = np.zeros(3, "float32"), checked.draw(1)
+    with checked.cache.step([0], [1]), pytest.raises(ValueError, match="sinks"):
+        for layer in range(2):
+            checked.prepare(layer, *checked.inputs(layer, drawn), 1.0)()
+    assert checked.cache.length(0) == 0
+
+
 def test_a_full_sliding_pool_says_what_sized_it():
     sizes = {"max_batch_size": 1, "prefill_chunk_size": 16, "layers": [{"window": 16}, {}]}
     checked = CheckedCache("cpu", free_sliding_pages=True, **sizes)
