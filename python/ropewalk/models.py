@@ -3,12 +3,13 @@
 import logging
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ._models.devices import open_device
 from ._models.errors import UserError
 from ._models.hub import find_model
+from ._models.model import check_prompts
 from ._models.sampling import checked_sampling
 from ._models.source import open_source
 from ._models.target import DTYPES
@@ -86,7 +87,16 @@ class Model:
         return self._model.generate(self._encode(prompts), max_new_tokens, sampling)
 
     def _encode(self, prompts: str | Sequence[Prompt]) -> list[list[int]]:
-        return [
+        batch = [prompts] if isinstance(prompts, str) else list(prompts)
+        if any(
+            isinstance(each, bytes | bytearray) or not isinstance(each, Iterable) for each in batch
+        ):
+            raise UserError(
+                "prompts must be a string, or a list of strings or of lists of token ids"
+            )
+        encoded = [
             self._tokenizer.encode(each) if isinstance(each, str) else [*map(operator.index, each)]
-            for each in ([prompts] if isinstance(prompts, str) else prompts)
+            for each in batch
         ]
+        check_prompts(encoded, self._model.manifest)
+        return encoded

@@ -13,7 +13,7 @@ import tvm_ffi
 from ropewalk import _library
 from ropewalk._models.artifact import check_destination, is_artifact
 from ropewalk._models.compile_cache import cache_folder, has_compiler
-from ropewalk._models.devices import open_device
+from ropewalk._models.devices import limited_threads, open_device
 from ropewalk._models.errors import UserError
 from ropewalk._models.hub import find_model
 from ropewalk._models.model import Model, check_prompts
@@ -48,7 +48,8 @@ def _generate(arguments: Namespace) -> None:
     tokenizer = Tokenizer(folder)
     prompts = [tokenizer.encode(text) for text in texts]
     check_prompts(prompts, source.manifest)
-    _run_batch(source.load(_report), tokenizer, prompts, sampling, arguments)
+    with limited_threads():
+        _run_batch(source.load(_report), tokenizer, prompts, sampling, arguments)
 
 
 def _run_batch(

@@ -1,5 +1,9 @@
 """Open the device that was asked for, or say why that is impossible. There is no fallback."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import tvm
 
 from ropewalk import _library
@@ -25,3 +29,23 @@ def native_arch(name: str) -> str:
     if name == "cpu":
         return best_cpu_arch()
     return checked_arch(name, "sm_" + open_device(name).compute_version.replace(".", ""))
+
+
+@contextmanager
+def limited_threads() -> Iterator[None]:
+    """Keep TVM's threads, on which folders of 0.1.0 run, within the processors that we may use.
+
+    TVM starts one for every second processor of the machine and pins them, whatever the quota or
+    affinity. More than that would be fragile: each of its kernels waits for all of its threads.
+    """
+    usable = _library.info()["cpu"]["threads"]
+    wanted = {}
+    if usable < (os.cpu_count() or 1) // 2:
+        wanted = {"TVM_NUM_THREADS": str(usable), "TVM_BIND_THREADS": "0"}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -199,7 +199,7 @@ def check_prompts(prompts: Sequence[Sequence[int]], manifest: Manifest) -> None:
         if max(prompt) >= manifest.vocab_size:
             raise UserError(
                 f"{name} has token {max(prompt)}, but the model's vocab_size is "
-                f"{manifest.vocab_size}: the tokenizer belongs to another model"
+                f"{manifest.vocab_size}; does its tokenizer belong to another model?"
             )
 
 

@@ -1,6 +1,5 @@
 """How a token is chosen from its logits."""
 
-import math
 import operator
 from dataclasses import dataclass
 
@@ -27,9 +26,14 @@ def checked_sampling(
     top_p = 1.0 if top_p is None else top_p
     top_k, seed = operator.index(top_k or 0), operator.index(seed or 0)
     for name, value, is_valid, expected in (
-        ("temperature", temperature, 0 <= temperature < math.inf, "a finite number, 0 or more"),
+        (
+            "temperature",
+            temperature,
+            temperature == 0 or 1e-30 <= temperature <= 1e30,
+            "0, or from 1e-30 to 1e30",
+        ),
         ("top-k", top_k, top_k >= 0, "0 or more"),
-        ("top-p", top_p, 0 < top_p <= 1, "more than 0 and at most 1"),
+        ("top-p", top_p, 1e-30 <= top_p <= 1, "from 1e-30 to 1"),
         ("seed", seed, 0 <= seed < 2**63, "from 0 to 2**63 - 1"),
     ):
         if not is_valid:

@@ -135,11 +135,13 @@ def test_the_python_api_refuses(compiled):
     assert model.generate([]) == []
     for prompts, count, naming in (
         ([[-1]], 1, "negative"),
+        ([1, 2], 1, "lists of token ids"),
+        ([b"a"], 1, "lists of token ids"),
         ("", 1, "empty"),
         ("a", -1, "0 or more"),
     ):
         with pytest.raises(error, match=naming):
-            model.generate(prompts, count)
+            model.stream(prompts, count)
     with pytest.raises(error, match="device is 'gpu'"):
         ropewalk.models.Model(compiled, device="gpu")
 
@@ -211,6 +213,7 @@ def test_no_silent_fallback_from_cuda(checkpoint):
         (["a", "--beams", "2"], "unrecognized arguments: --beams 2"),
         (["a", "--temperature", "-1"], "temperature is -1.0"),
         (["a", "--temperature", "nan"], "temperature is nan"),
+        (["a", "--temperature", "1e-40"], "temperature is 1e-40"),
         (["a", "--top-p", "0"], "top-p is 0.0"),
         (["a", "--top-k", "-1"], "--top-k"),
         (["a", "--seed", 2**63], "seed is"),
