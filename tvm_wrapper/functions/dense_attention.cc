@@ -50,7 +50,9 @@ class Batch {
     const int64_t heads = q_.sizes[head_axis_];
     const int64_t most = kMaxCount / Max<int64_t>(Max<int64_t>(queries() * heads, keys()), 1);
     if (!as_heads_) return Min<int64_t>(most, kMaxSequences);
-    return Continues(head_axis_) ? Min(most, kMaxHeads / heads) : 1;
+    // Split-KV of long keys follows the number of KV heads, which the batch must not change.
+    constexpr int32_t kLongKeys = 8192;
+    return Continues(head_axis_) && keys() <= kLongKeys ? Min(most, kMaxHeads / heads) : 1;
   }
 
   // Sequences `first` to `first + count`, without their indptrs and settings.

@@ -28,14 +28,6 @@ ROPEWALK_INLINE uint32_t OrderKey(float logit) {
   return bits >> 31 ? 0x80000000 - magnitude : 0x80000000 + magnitude;
 }
 
-// The inverse of OrderKey.
-ROPEWALK_INLINE float LogitOf(uint32_t key) {
-  const uint32_t bits = key >> 31 ? key - 0x80000000 : 0u - key;
-  float logit;
-  memcpy(&logit, &bits, sizeof logit);
-  return logit;
-}
-
 ROPEWALK_INLINE bool IsFinite(uint32_t key) {
   return 0u - kInfinityKey < key && key < kInfinityKey;
 }

@@ -55,7 +55,7 @@ TEST(Trees) {
   CheckRefused(t.p, t.leave[1], 1, "tree_leave[1] is 1");
   int arrays = 0;
   ForEachIndices(t.p, [&](Indices&) { ++arrays; });
-  CHECK_EQ(arrays, 11);
+  CHECK_EQ(arrays, 12);
 }
 
 TEST(PositionsAndSlots) {

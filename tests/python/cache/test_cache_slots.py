@@ -30,15 +30,15 @@ class Pool:
         self.last = [(length - 1) % PAGE + 1 if length else 0 for length in lengths]
         self.host = rounded(np.full((sum(counts) + 1, 2, KV_HEADS, PAGE, dim), np.nan), dtype)
         self.k, self.v = ([self.random(n, KV_HEADS, dim) for n in lengths] for _ in "kv")
-        for entry, length in enumerate(lengths):
-            pages, slots = np.divmod(self.slots(entry, length), PAGE)
-            self.host[pages, 0, :, slots] = self.k[entry]
-            self.host[pages, 1, :, slots] = self.v[entry]
+        for sequence, length in enumerate(lengths):
+            pages, slots = np.divmod(self.slots(sequence, length), PAGE)
+            self.host[pages, 0, :, slots] = self.k[sequence]
+            self.host[pages, 1, :, slots] = self.v[sequence]
         self.pages = self.tensor(self.host)
 
-    def slots(self, entry, count):
+    def slots(self, sequence, count):
         pages, slots = np.divmod(np.arange(count), PAGE)
-        return self.page_ids[self.page_indptr[entry] + pages] * PAGE + slots
+        return self.page_ids[self.page_indptr[sequence] + pages] * PAGE + slots
 
     def random(self, *shape):
         return normal(self.rng, shape, self.dtype)
@@ -115,8 +115,8 @@ def test_ragged(device, dtype, inline):
     places = pool.indices(np.concatenate(positions)), pool.indices(starts)
     slot("ragged")(flat_q, bounds, k, v, bounds, *places, *results, 1, inline, 0.5, 300.0, SCALE)
 
-    def turned(x, entry):
-        return reference.rope(x, positions[entry], theta=300, position_scale=0.5) if inline else x
+    def turned(x, sequence):
+        return reference.rope(x, positions[sequence], theta=300, position_scale=0.5) if inline else x
 
     expected = [
         reference.attention(turned(q[i], i), turned(pool.k[i], i), pool.v[i], sm_scale=SCALE)

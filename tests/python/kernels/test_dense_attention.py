@@ -165,3 +165,15 @@ def test_refusals():
         attend("cpu", q, k, v, np.zeros((3, 5), np.int8))
     with pytest.raises(ValueError, match="q has 3 heads, expected a multiple of the 2"):
         attend("cpu", q[:, :, :3], k, v)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("keys", [8192, 32768])
+def test_long_keys_have_the_same_bits_in_any_batch(keys):
+    torch.manual_seed(0)
+    q = torch.randn(4, 8, 1, 256, dtype=torch.float16, device="cuda")
+    k, v = torch.randn(2, 4, 2, keys, 256, dtype=torch.float16, device="cuda")
+    together, alone = torch.empty_like(q), torch.empty_like(q[:1])
+    function("dense_attention")(q, k, v, None, True, False, None, together)
+    function("dense_attention")(q[:1], k[:1], v[:1], None, True, False, None, alone)
+    assert torch.equal(together[:1], alone)

@@ -10,7 +10,7 @@
 namespace ropewalk::cuda {
 
 // The keys of one KV head that a work tile or a decode segment reads.
-struct KeyStream {
+struct KeyTiles {
   Sequence sequence;
   int kv_head;
   int first_key;    // of the first tile; where a box begins in the page list, so maybe below 0
@@ -31,21 +31,20 @@ __device__ __forceinline__ void FinishGather() {
   __syncwarp();
 }
 
-// Walks a stream's tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
+// Walks the tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
 // that are not loaded become zeros; otherwise their rows hold anything.
 template <class Tile, int kElementBytes, bool kZeroFill>
 class KvLoader {
   static constexpr int kKeys = Tile::kRows;
 
  public:
-  __device__ __forceinline__ KvLoader(const AttentionParams& p, const KeyStream& stream,
-                                      int box_rows)
-      : p_(p), stream_(stream), box_rows_(ptx::kHopper ? box_rows : 0), shift_(Shift(box_rows_)) {
+  __device__ __forceinline__ KvLoader(const AttentionParams& p, const KeyTiles& tiles, int box_rows)
+      : p_(p), tiles_(tiles), box_rows_(ptx::kHopper ? box_rows : 0), shift_(Shift(box_rows_)) {
     Restart();
   }
 
   __device__ __forceinline__ void Restart() {
-    key_ = stream_.first_key;
+    key_ = tiles_.first_key;
     lane_ = 0;
     LookUp();
   }
@@ -75,7 +74,7 @@ class KvLoader {
       for (int panel = 0; panel < (tensor.all_panels ? 1 : Tile::kPanels); ++panel) {
         if constexpr (ptx::kHopper)
           copy(Tile::RowOffset(box << shift_) + panel * Tile::kPanelBytes,
-               int4{panel * kPanelWidth / kElementBytes, slot_.index, stream_.kv_head, slot_.page});
+               int4{panel * kPanelWidth / kElementBytes, slot_.index, tiles_.kv_head, slot_.page});
       }
     }
   }
@@ -131,9 +130,9 @@ class KvLoader {
   }
 
   __device__ __forceinline__ void LookUp() {
-    const KeyList keys = stream_.sequence.keys;
+    const KeyList keys = tiles_.sequence.keys;
     const int begin = key_ + (Lane() << shift_), end = begin + (1 << shift_);
-    const KeyRange used{max(begin, stream_.loaded.begin), min(end, stream_.loaded.end)};
+    const KeyRange used{max(begin, tiles_.loaded.begin), min(end, tiles_.loaded.end)};
     const bool unused = used.begin >= used.end;
     const bool straight = keys.gap == 0 || used.begin >= keys.sink_tokens;
     const bool copied =
@@ -169,11 +168,11 @@ class KvLoader {
           __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
       if (!wanted) continue;
       const int key = key_ + first + Lane();
-      const Sequence& sequence = stream_.sequence;
+      const Sequence& sequence = tiles_.sequence;
       const char* source = nullptr;
-      if (stream_.loaded.Holds(key)) {
+      if (tiles_.loaded.Holds(key)) {
         source =
-            SlotSource(pages, Locate(p_.table, sequence.keys, key), stream_.kv_head, kElementBytes);
+            SlotSource(pages, Locate(p_.table, sequence.keys, key), tiles_.kv_head, kElementBytes);
       }
 #pragma unroll 1
       for (int row = 0; row < 32; row += 8) {
@@ -188,7 +187,7 @@ class KvLoader {
   }
 
   const AttentionParams& p_;
-  const KeyStream& stream_;
+  const KeyTiles& tiles_;
   const int box_rows_;
   const int shift_;  // from boxes to rows
   int key_;          // the tile's first

@@ -82,15 +82,16 @@ struct Softmax {
 // pass 2^kSlack, so most tiles need no search for their largest score.
 struct RowSoftmax {
   static constexpr int kSlack = 8;
-  // One fused step makes an exponent, unless the bias is too large to be rounded harmlessly.
-  static constexpr float kLargestBias = 256.0f;
+  // One fused step makes an exponent, unless the scaled maximum is too large to be rounded
+  // harmlessly.
+  static constexpr float kLargestScaledMax = 256.0f;
 
   Softmax rows[2];
 
   // Turns scores into weights, and returns what the earlier output must be multiplied by.
   template <int kCount>
   __device__ __forceinline__ float2 Take(float (&scores)[kCount], float scale_log2) {
-    float factors[2], biases[2];
+    float factors[2], scaled_maxima[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float maxima[4];
@@ -103,21 +104,22 @@ struct RowSoftmax {
       maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
       maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 2));
       factors[row] = rows[row].UpdateMax<kSlack>(maximum, scale_log2);
-      biases[row] = rows[row].row_max == kMasked ? 0.0f : __fmul_rn(rows[row].row_max, scale_log2);
+      scaled_maxima[row] =
+          rows[row].row_max == kMasked ? 0.0f : __fmul_rn(rows[row].row_max, scale_log2);
     }
-    if (__builtin_expect(
-            __any_sync(kAllLanes, fmaxf(fabsf(biases[0]), fabsf(biases[1])) > kLargestBias),
-            false)) {
+    if (__builtin_expect(__any_sync(kAllLanes, fmaxf(fabsf(scaled_maxima[0]),
+                                                     fabsf(scaled_maxima[1])) > kLargestScaledMax),
+                         false)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const bool large = fabsf(biases[row]) > kLargestBias;
+        const bool large = fabsf(scaled_maxima[row]) > kLargestScaledMax;
 #pragma unroll
         for (int i = 0; i < kCount / 2; ++i)
           scores[i / 2 * 4 + 2 * row + i % 2] -= large ? rows[row].row_max : 0.0f;
-        biases[row] = large ? 0.0f : biases[row];
+        scaled_maxima[row] = large ? 0.0f : scaled_maxima[row];
       }
     }
-    TileSums tile_sums{{biases[0], biases[1]}, scale_log2};
+    TileSums tile_sums{{scaled_maxima[0], scaled_maxima[1]}, scale_log2};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] = tile_sums.Weigh(scores[i], i);
     Add(tile_sums);
@@ -125,13 +127,13 @@ struct RowSoftmax {
   }
 
   struct TileSums {
-    float biases[2];
+    float scaled_maxima[2];
     float scale_log2;
     float sums[2];
 
     __device__ __forceinline__ float Weigh(float score, int i) {
       const int row = i / 2 % 2;
-      const float weight = ptx::Exp2(__fmaf_rn(score, scale_log2, -biases[row]));
+      const float weight = ptx::Exp2(__fmaf_rn(score, scale_log2, -scaled_maxima[row]));
       sums[row] = i == 2 * row ? weight : sums[row] + weight;
       return weight;
     }
@@ -146,8 +148,9 @@ struct RowSoftmax {
 
   __device__ __forceinline__ bool Accept(const TileSums& tile_sums) {
     const bool too_heavy = fmaxf(tile_sums.sums[0], tile_sums.sums[1]) > 1 << (kSlack - 1);
-    if (__any_sync(kAllLanes, too_heavy || fmaxf(fabsf(tile_sums.biases[0]),
-                                                 fabsf(tile_sums.biases[1])) > kLargestBias))
+    if (__any_sync(kAllLanes,
+                   too_heavy || fmaxf(fabsf(tile_sums.scaled_maxima[0]),
+                                      fabsf(tile_sums.scaled_maxima[1])) > kLargestScaledMax))
       return false;
     Add(tile_sums);
     return true;

@@ -7,11 +7,11 @@
 
 namespace ropewalk::cuda::linear {
 
-inline constexpr int kMathThreads = 256;
+inline constexpr int kEpilogueThreads = 256;
 
-// Adds bias, activation, gate and residual to a tile's sums, and writes it. Each of kMathThreads
-// threads keeps to four features, and takes kBatch rows at a time. Made before the main
-// loop, it has its set-up and its first loads hidden.
+// Adds bias, activation, gate and residual to a tile's sums, and writes it. Each of
+// kEpilogueThreads threads keeps to four features, and takes kBatch rows at a time. Made before the
+// main loop, it has its set-up and its first loads hidden.
 template <class T, int kHalf, int kRows, int kBatch>
 class Epilogue {
  public:
@@ -24,7 +24,7 @@ class Epilogue {
     const int feature = tile.first_feature + column_;
     count_ = p.projections[tile.projection].out_features - feature;
     row_ = threadIdx.x / row_threads * parts + part;
-    row_step_ = kMathThreads / row_threads * parts;
+    row_step_ = kEpilogueThreads / row_threads * parts;
     rows_ = count_ > 0 ? min(kRows, p.num_rows - tile.first_row) : 0;
     const int out_column = tile.first_column + column_, out_bytes = ByteSize(p.out_dtype);
     out_ = static_cast<char*>(p.out.data) +

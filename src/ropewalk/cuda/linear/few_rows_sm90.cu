@@ -25,7 +25,8 @@ namespace {
 
 constexpr int kHalf = 64;   // weight rows of a consumer warpgroup
 constexpr int kDepth = 64;  // input features of a stage
-constexpr int kThreads = kMathThreads + 32;
+constexpr int kConsumerThreads = kEpilogueThreads;
+constexpr int kThreads = kConsumerThreads + 32;
 constexpr int kMaxSplits = 4;
 constexpr int kHalfBytes = kHalf * kPanelWidth;
 constexpr int kSumsStride = 2 * kHalf + 4;  // floats; the padding avoids bank conflicts
@@ -78,7 +79,7 @@ class Block {
   __device__ __forceinline__ void Produce() const {
     const CUtensorMap& weights = job_.weights[tile_.ProjectionOf(Lane() % 2)];
     ptx::PrefetchTensorMap(Lane() < 2 || kNorms ? weights : job_.x);
-    signals_.pipeline.Init(kMathThreads / 32);
+    signals_.pipeline.Init(kConsumerThreads / 32);
     if (Lane() == 0) signals_.inputs_ready.Init(1);
     ptx::FenceAsyncProxy();
     __syncwarp();
@@ -129,14 +130,14 @@ class Block {
     Multiply(sums);
 
     // The sums take the place of the stages, which both warpgroups must have read.
-    ptx::SyncNamed(1, kMathThreads);
+    ptx::SyncNamed(1, kConsumerThreads);
     const uint32_t column = threadIdx.x / 32 * 16 + Lane() / 4;
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i)
       ptx::Shared<float>(SumAt(i / 4 * 8 + Lane() % 4 * 2 + i % 2, column + i / 2 % 2 * 8)) =
           sums[i];
     if (job_.splits == 1) {
-      ptx::SyncNamed(1, kMathThreads);
+      ptx::SyncNamed(1, kConsumerThreads);
     } else {
       ptx::ArriveCluster();
       ptx::WaitCluster();
@@ -199,7 +200,7 @@ class Block {
                  StoreVector<true>(&ptx::Shared<T>(NormedAt(row, feature)), kNormWidth, values);
                });
     ptx::FenceAsyncProxy();
-    ptx::SyncNamed(1, kMathThreads);
+    ptx::SyncNamed(1, kConsumerThreads);
   }
 
   __device__ __forceinline__ void Multiply(float (&sums)[kRows / 2]) const {
@@ -216,10 +217,10 @@ class Block {
 #pragma unroll
       for (int feature = 0; feature < kDepth; feature += 16) {
         const uint64_t x =
-            kNorms ? ptx::DescribePlainRows(NormedAt(0, first_ + step * kDepth + feature),
-                                            p_.num_rows * kChunkBytes)
-                   : ptx::DescribePanel(stage + 2 * kHalfBytes, feature);
-        ptx::Wgmma<T, kRows>(sums, ptx::DescribePanel(stage + half, feature), x, true);
+            kNorms ? ptx::PlainRowsDescriptor(NormedAt(0, first_ + step * kDepth + feature),
+                                              p_.num_rows * kChunkBytes)
+                   : ptx::PanelDescriptor(stage + 2 * kHalfBytes, feature);
+        ptx::Wgmma<T, kRows>(sums, ptx::PanelDescriptor(stage + half, feature), x, true);
       }
       ptx::WgmmaCommit();
       ptx::WgmmaWait<0>();
@@ -243,7 +244,7 @@ __global__ void __launch_bounds__(kThreads, Block::kSumsBytes < 16384 ? 2 : 1)
     FewRowsKernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) char few_rows_shared[];
   const Block block(job, few_rows_shared);
-  if (Warp() == kMathThreads / 32) {
+  if (Warp() == kConsumerThreads / 32) {
     block.Produce();
   } else {
     block.Consume();
@@ -269,8 +270,8 @@ int64_t NormedBytes(const LinearParams& p) {
 
 template <class T, int kRows, bool kNorms = false>
 void LaunchRows(const LinearParams& p, Stream stream) {
-  using Math = Block<T, kRows, kNorms>;
-  using Tile = Math::Tile;
+  using Instance = Block<T, kRows, kNorms>;
+  using Tile = Instance::Tile;
   Job job{.params = p, .splits = Splits(p), .split_steps = SplitSteps(p)};
   for (int i = 0; i < p.num_projections; ++i)
     job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
@@ -279,15 +280,15 @@ void LaunchRows(const LinearParams& p, Stream stream) {
   const int blocks = Tile::Count(p) * Tile::RowTiles(p) * job.splits;
   const int multiprocessors = PropertiesOf(stream.device).multiprocessors;
   const int normed_bytes = kNorms ? NormedBytes(p) + kPanelWidth : 0;
-  job.stages = Min((kSharedBytes - normed_bytes) / Math::kStageBytes, job.split_steps);
-  job.normed_start = Max(job.stages * Math::kStageBytes, Math::kSumsBytes);
+  job.stages = Min((kSharedBytes - normed_bytes) / Instance::kStageBytes, job.split_steps);
+  job.normed_start = Max(job.stages * Instance::kStageBytes, Instance::kSumsBytes);
   job.signals_start = Max(job.normed_start + normed_bytes, kLeastBlockBytes);
   // Weights that only one block reads should not push other data out of L2.
   job.weight_hint =
       Tile::RowTiles(p) == 1 ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal;
   job.pace = 7 * Min(blocks, multiprocessors);  // a little over the speed of memory
   job.lead = Max(8, job.split_steps / 4);
-  Kernel(FewRowsKernel<Math>, stream, kThreads, job.signals_start + sizeof(Signals))
+  Kernel(FewRowsKernel<Instance>, stream, kThreads, job.signals_start + sizeof(Signals))
       .Launch(blocks, &job, true, job.splits);
 }
 

@@ -162,8 +162,8 @@ class Block {
       ptx::WgmmaFence();
 #pragma unroll
       for (int feature = 0; feature < kDepth; feature += 16) {
-        ptx::Wgmma<T, kWidth>(sums, ptx::DescribePanel(stage + group * 64 * kPanelWidth, feature),
-                              ptx::DescribePanel(stage + kRows * kPanelWidth, feature), true);
+        ptx::Wgmma<T, kWidth>(sums, ptx::PanelDescriptor(stage + group * 64 * kPanelWidth, feature),
+                              ptx::PanelDescriptor(stage + kRows * kPanelWidth, feature), true);
       }
       ptx::WgmmaCommit();
       ptx::WgmmaWait<1>();
@@ -266,17 +266,17 @@ void ForEachWidth(Visit visit) {
 
 template <class T, int kWidth>
 void LaunchWidth(const LinearParams& p, Stream stream) {
-  using Math = Block<T, kWidth>;
+  using Instance = Block<T, kWidth>;
   Job job{.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows),
           .params = p,
-          .feature_tiles = Math::Tile::Count(p),
+          .feature_tiles = Instance::Tile::Count(p),
           .row_tiles = CeilDiv(p.num_rows, kClusterSize * kRows)};
   for (int i = 0; i < p.num_projections; ++i)
     job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
-                                    p.in_features, Math::kHalf);
+                                    p.in_features, Instance::kHalf);
   const int clusters = Min(job.feature_tiles * job.row_tiles,
                            PropertiesOf(stream.device).multiprocessors / kClusterSize);
-  Kernel(ManyRowsKernel<Math>, stream, kThreads, sizeof(typename Math::Shared))
+  Kernel(ManyRowsKernel<Instance>, stream, kThreads, sizeof(typename Instance::Shared))
       .Launch(clusters * kClusterSize, &job, true, kClusterSize);
 }
 

@@ -14,7 +14,7 @@
 namespace ropewalk::cuda::linear {
 namespace {
 
-constexpr int kWarps = kMathThreads / 32;
+constexpr int kWarps = kEpilogueThreads / 32;
 
 // Lane 4g + t reads 16 bytes of weight rows g, g + 8 and so on. A sum may take its terms in any
 // order, so those bytes serve as the fragments of two MMAs as they lie, given the same bytes of x.
@@ -134,18 +134,18 @@ class Block {
 };
 
 template <class T, int kRows>
-__global__ void __launch_bounds__(kMathThreads, kRows <= 32 ? 2 : 1)
+__global__ void __launch_bounds__(kEpilogueThreads, kRows <= 32 ? 2 : 1)
     LinearKernel(const __grid_constant__ LinearParams p) {
-  using Math = Block<T, kRows>;
+  using Instance = Block<T, kRows>;
   extern __shared__ __align__(16) char portable_shared[];
-  auto& sums = *reinterpret_cast<Math::Sums*>(portable_shared);
-  const auto tile = Math::Tile::At(p, blockIdx.x);
-  const Math math(p, tile);
+  auto& sums = *reinterpret_cast<Instance::Sums*>(portable_shared);
+  const auto tile = Instance::Tile::At(p, blockIdx.x);
+  const Instance math(p, tile);
   if (ptx::kHopper) math.Prefetch();
   ptx::PdlWait();
   math.Multiply(sums);
   ptx::PdlTrigger();
-  Epilogue<T, Math::kHalf, kRows, 1> epilogue(p, tile);
+  Epilogue<T, Instance::kHalf, kRows, 1> epilogue(p, tile);
   __syncthreads();
   epilogue.Write([&](int row, int column) {
     float4 total{};
@@ -157,10 +157,10 @@ __global__ void __launch_bounds__(kMathThreads, kRows <= 32 ? 2 : 1)
 
 template <class T, int kRows>
 void LaunchRows(const LinearParams& p, Stream stream) {
-  using Math = Block<T, kRows>;
-  static_assert(sizeof(typename Math::Sums) <= kLeastSharedBytes);
-  Kernel(LinearKernel<T, kRows>, stream, kMathThreads, sizeof(typename Math::Sums))
-      .Launch(Math::Tile::Count(p) * Math::Tile::RowTiles(p), &p);
+  using Instance = Block<T, kRows>;
+  static_assert(sizeof(typename Instance::Sums) <= kLeastSharedBytes);
+  Kernel(LinearKernel<T, kRows>, stream, kEpilogueThreads, sizeof(typename Instance::Sums))
+      .Launch(Instance::Tile::Count(p) * Instance::Tile::RowTiles(p), &p);
 }
 
 }  // namespace

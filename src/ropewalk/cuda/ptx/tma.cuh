@@ -1,5 +1,5 @@
-// Hopper's Tensor Memory Accelerator (TMA), on boxes of five-dimensional tensors. The middle
-// coordinate is always 0.
+// Hopper's Tensor Memory Accelerator (TMA), on boxes of matrices and of five-dimensional tensors.
+// The middle coordinate of the latter is always 0.
 #pragma once
 
 #include <cuda.h>

@@ -11,26 +11,26 @@ namespace ropewalk::cuda::ptx {
 // Describes a matrix in shared memory whose groups of 8 rows lie kGroupBytes apart. kPanelBytes
 // matters only to a transposed operand wider than one panel.
 template <uint32_t kGroupBytes, uint32_t kPanelBytes>
-__device__ __forceinline__ uint64_t Describe(uint32_t address, uint32_t byte_offset) {
+__device__ __forceinline__ uint64_t MatrixDescriptor(uint32_t address, uint32_t byte_offset) {
   constexpr uint64_t kStrideAndSwizzle = uint64_t{kGroupBytes >> 4} << 32 | uint64_t{1} << 62;
   return kStrideAndSwizzle | ((address >> 4 | kPanelBytes >> 4 << 16) + (byte_offset >> 4));
 }
 
 // The same for a single panel of 64 features, from `feature` on.
-__device__ __forceinline__ uint64_t DescribePanel(uint32_t address, int feature) {
-  return Describe<1024, 0>(address & 0x3ffff, 2 * feature);
+__device__ __forceinline__ uint64_t PanelDescriptor(uint32_t address, int feature) {
+  return MatrixDescriptor<1024, 0>(address & 0x3ffff, 2 * feature);
 }
 
 // Describes a transposed matrix without swizzle, made of contiguous blocks of 8 x 8. They are
 // kDeepBytes apart along the summed side, and kWideBytes along the other.
 template <uint32_t kDeepBytes, uint32_t kWideBytes>
-__device__ __forceinline__ uint64_t DescribePlain(uint32_t address, uint32_t byte_offset) {
+__device__ __forceinline__ uint64_t PlainDescriptor(uint32_t address, uint32_t byte_offset) {
   return uint64_t{kWideBytes >> 4} << 32 |
          ((address >> 4 | kDeepBytes >> 4 << 16) + (byte_offset >> 4));
 }
 
 // The same, not transposed, for 8 rows. Their blocks may overlap, if only the first rows matter.
-__device__ __forceinline__ uint64_t DescribePlainRows(uint32_t address, uint32_t deep_bytes) {
+__device__ __forceinline__ uint64_t PlainRowsDescriptor(uint32_t address, uint32_t deep_bytes) {
   return (address & 0x3ffff) >> 4 | deep_bytes >> 4 << 16;
 }
 

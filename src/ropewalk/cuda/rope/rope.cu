@@ -34,23 +34,16 @@ struct Block {
   Vector<T, kWidth> first, second;
 };
 
-template <bool kReadOnly, class V, class T>
+// Not through the read-only cache: under PDL the previous kernel still writes after this one
+// starts.
+template <class V, class T>
 __device__ __forceinline__ V Load(const T* source) {
-  if constexpr (kReadOnly && sizeof(V) >= 16) {
-    V vector;
-#pragma unroll
-    for (int i = 0; i < sizeof(V) / 16; ++i) {
-      reinterpret_cast<uint4*>(&vector)[i] = __ldg(reinterpret_cast<const uint4*>(source) + i);
-    }
-    return vector;
-  } else {
-    return *reinterpret_cast<const V*>(source);
-  }
+  return *reinterpret_cast<const V*>(source);
 }
 
-template <bool kStreams, class V, class T>
+template <bool kEvictFirst, class V, class T>
 __device__ __forceinline__ void Store(T* target, const V& vector) {
-  if constexpr (kStreams) {
+  if constexpr (kEvictFirst) {
 #pragma unroll
     for (int i = 0; i < static_cast<int>(sizeof(V) / 16); ++i)
       __stcs(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(&vector)[i]);
@@ -64,8 +57,8 @@ __device__ __forceinline__ void ReadTurns(const RopeParams& p, int64_t position,
                                           Turn (&turns)[kWidth]) {
   const Stored* row =
       static_cast<const Stored*>(p.angles.data) + position * p.angles.row_stride + pair;
-  const auto cos = Load<true, Vector<Stored, kWidth>>(row);
-  const auto sin = Load<true, Vector<Stored, kWidth>>(row + p.rotation.dim / 2);
+  const auto cos = Load<Vector<Stored, kWidth>>(row);
+  const auto sin = Load<Vector<Stored, kWidth>>(row + p.rotation.dim / 2);
 #pragma unroll
   for (int i = 0; i < kWidth; ++i)
     turns[i] = {static_cast<float>(cos[i]), static_cast<float>(sin[i])};
@@ -103,7 +96,7 @@ __device__ __forceinline__ void StoreInCache(void* pages, int64_t offset,
   *reinterpret_cast<Vector<uint8_t, kWidth>*>(static_cast<uint8_t*>(pages) + offset) = bytes;
 }
 
-template <class T, int kWidth, bool kReadOnly, bool kStreams = false>
+template <class T, int kWidth, bool kEvictFirst = false>
 __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ RopeJob job) {
   using Features = Vector<T, kWidth>;
   const RopeParams& p = job.params;
@@ -128,8 +121,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
   };
   const auto load = [&](const T* source) {
     Block<T, kWidth> values;
-    values.first = Load<kReadOnly, Features>(source + at.first);
-    values.second = Load<kReadOnly, Features>(source + (has_second ? at.second : at.first));
+    values.first = Load<Features>(source + at.first);
+    values.second = Load<Features>(source + (has_second ? at.second : at.first));
     return values;
   };
 
@@ -162,8 +155,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const __grid_constant__ R
     const auto [out, offset] = offset_of(head, p.q_out, p.k_out, p.v_out);
     T* target = static_cast<T*>(out) + offset;
     if (out && (changed || target != origin)) {
-      Store<kStreams>(target + at.first, values.first);
-      if (has_second) Store<kStreams>(target + at.second, values.second);
+      Store<kEvictFirst>(target + at.first, values.first);
+      if (has_second) Store<kEvictFirst>(target + at.second, values.second);
     }
     const Pages<void>& pages = is_value ? p.cache.v : p.cache.k;
     if (place.stored && head >= job.q_end && pages) {
@@ -244,14 +237,13 @@ void Run(const RopeParams& params, Stream stream) {
 
   const bool wide = AllowsWideVectors(p);
   // Results that outgrow L2 cannot stay there for the next kernel, so they may as well leave first.
-  const bool streams = int64_t{p.num_tokens} * job.v_end * p.head_dim * ByteSize(p.dtype) >
-                       PropertiesOf(stream.device).l2_bytes;
+  const bool outgrows_l2 = int64_t{p.num_tokens} * job.v_end * p.head_dim * ByteSize(p.dtype) >
+                           PropertiesOf(stream.device).l2_bytes;
   void (*function)(RopeJob) = nullptr;
   VisitElement(p.dtype, [&]<class T>(T) {
-    function = !wide                   ? RopeKernel<T, 1, false>
-               : streams && p.in_place ? RopeKernel<T, kWideVector, false, true>
-               : p.in_place            ? RopeKernel<T, kWideVector, false>
-                                       : RopeKernel<T, kWideVector, true>;
+    function = !wide                       ? RopeKernel<T, 1>
+               : outgrows_l2 && p.in_place ? RopeKernel<T, kWideVector, true>
+                                           : RopeKernel<T, kWideVector>;
   });
   const Kernel kernel(function, stream, kThreads);
   const int blocks_per_head = CeilDiv(p.head_dim, wide ? 2 * kWideVector : 2);

@@ -6,7 +6,8 @@
 
 namespace ropewalk::cuda::cublas_lt {
 
-inline constexpr size_t kWorkspaceBytes = size_t{32} << 20;  // as NVIDIA advises for Hopper
+// NVIDIA advises 32 MiB for Hopper, but each captured graph would hold that much.
+inline constexpr size_t kWorkspaceBytes = size_t{4} << 20;
 
 // The first call loads the library, and says on stderr if it is missing.
 bool IsAvailable();

@@ -2,7 +2,7 @@
 // once, at the speed of memory. It is split-KV (Flash-Decoding) with a stream-K schedule
 // (LeanAttention) and no second kernel.
 //
-// A block holds one or two workers. Each takes an equal range of the batch's KV splits
+// A block holds one or two workers. Each takes an equal range of the batch's key tiles
 // (scheduler/stream_k.cuh). Its producer warp loads K and V (producer.cuh), and its four consumer
 // warps run the online softmax (consumer.cuh). The worker with a unit's first split combines the
 // others' partial results into its own (combine.cuh).

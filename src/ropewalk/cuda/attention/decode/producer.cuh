@@ -19,8 +19,8 @@ __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segme
   __syncwarp();
 }
 
-// Under PDL it first schedules speculatively, and prefetches the first tile to L2. After the PDL
-// wait it checks that schedule, or else makes it again.
+// Under PDL it first schedules speculatively, and prefetches the first tile to L2. Unless the
+// indices are constant, it checks that schedule after the PDL wait, and makes it again if need be.
 template <class Shape>
 __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages,
                                         int patience = InputSignal::kPatience) {

@@ -46,7 +46,7 @@ class MlaGemms : public decode::Gemms<Shape, kBlocks> {
       for (int i = 0; i < Shape::kFragments; ++i) {
         ptx::NarrowWgmma<T, true>(split[0].values[i], split[1].values[i],
                                   MatrixAt(values, key, 64 * i),
-                                  ptx::DescribePlain<8 * kKeyBytes, sizeof(exchange.weights[0])>(
+                                  ptx::PlainDescriptor<8 * kKeyBytes, sizeof(exchange.weights[0])>(
                                       weights, key * kKeyBytes),
                                   true);
       }

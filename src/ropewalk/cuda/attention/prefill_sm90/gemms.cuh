@@ -10,7 +10,7 @@ namespace ropewalk::cuda::sm90 {
 // The matrix that starts at `row` and `feature` of a tile.
 template <class Tile>
 __device__ __forceinline__ uint64_t MatrixAt(Tile tile, int row, int feature) {
-  return ptx::Describe<Tile::RowOffset(8), Tile::kPanelBytes>(
+  return ptx::MatrixDescriptor<Tile::RowOffset(8), Tile::kPanelBytes>(
       tile.address, Tile::RowOffset(row) + feature / 64 * Tile::kPanelBytes + feature % 64 * 2);
 }
 

@@ -31,7 +31,7 @@ ROPEWALK_INLINE int MaxSplitsLog2(const AttentionParams& p, int row_blocks, int6
 }
 
 // The splits of one unit that one worker computes.
-struct Segment : KeyStream {
+struct Segment : KeyTiles {
   int first_row;
   int rows;
   int split_tiles;

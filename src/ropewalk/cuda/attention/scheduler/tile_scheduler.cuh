@@ -9,7 +9,7 @@
 
 namespace ropewalk::cuda {
 
-struct alignas(16) WorkTile : KeyStream {
+struct alignas(16) WorkTile : KeyTiles {
   int first_row;
   int end_row;
   int split_tiles;  // fewer than `key_tiles` if the work tile is several serial splits
@@ -144,7 +144,7 @@ class TileScheduler {
       }
     }
     WorkTile work =
-        Describe(FromLane(own_.sequence, lane), kv_head, tile * plan_.cluster_rows.value);
+        MakeWorkTile(FromLane(own_.sequence, lane), kv_head, tile * plan_.cluster_rows.value);
     if (!is_split) return work;
     work.first_key = partition.first_key + first_tile * kTileKeys;
     work.key_tiles = parallel.splits ? min(partition.split_tiles, partition.tiles - first_tile)
@@ -236,8 +236,8 @@ class TileScheduler {
                total_work_ * partition_.partials;
   }
 
-  __device__ __forceinline__ WorkTile Describe(const Sequence& sequence, int kv_head,
-                                               int cluster_row) const {
+  __device__ __forceinline__ WorkTile MakeWorkTile(const Sequence& sequence, int kv_head,
+                                                   int cluster_row) const {
     const AttentionParams& p = job_.params;
     const int rows = PackedRows(job_, sequence);
     const int last_token =
