@@ -1,10 +1,6 @@
 """ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``."""
 
-import contextlib
-import inspect
-import logging
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -16,7 +12,8 @@ from .. import _library
 from .._cache.scale import softmax_scale
 from .._cache.settings import encode
 
-_logger = logging.getLogger(__package__)
+# Not super()'s: under use() the base class has our method too.
+_stock_attention = kv_cache.PagedKVCache.attention_with_fused_qkv
 
 
 class PagedKVCache(kv_cache.PagedKVCache):
@@ -166,9 +163,7 @@ class PagedKVCache(kv_cache.PagedKVCache):
             row = num_qo_heads, qkv.shape[-1]
             name = "attention_with_fused_qkv"
             return _attend(self, name, layer_id, sm_scale, [qkv, logits], row)[0]
-        # Not super(): under use() this is the base class's method too.
-        stock = _ORIGINALS[kv_cache.PagedKVCache, "attention_with_fused_qkv"]
-        return stock(self, layer_id, qkv, num_qo_heads, sm_scale)
+        return _stock_attention(self, layer_id, qkv, num_qo_heads, sm_scale)
 
     def self_attention(
         self, layer_id: int, q: nn.Tensor, k: nn.Tensor, v: nn.Tensor, sm_scale: float
@@ -238,57 +233,3 @@ def _attend(
     parts = [builder.emit(result[i]) for i in range(2)] if with_lse else [result]
     outputs = [nn.Tensor(_expr=part) for part in parts]
     return [x.reshape(batch, length, *x.shape[1:]) for x in outputs]
-
-
-def _is_gemma_3(kinds: str | Sequence[str], theta: float) -> bool:
-    """MLC leaves that family's second theta to a constant in TVM, which is wrong for others."""
-    pattern = ["mha_sliding" if (layer + 1) % 6 else "mha" for layer in range(len(kinds))]
-    return theta == 1e6 and list(kinds) == pattern
-
-
-def _construct_ours(self: kv_cache.PagedKVCache, *args: Any, **keywords: Any) -> None:
-    given = inspect.signature(PagedKVCache.__init__).bind(self, *args, **keywords).arguments
-    if _is_gemma_3(given["attn_kind"], given["rope_theta"]):
-        keywords = {"sliding_rope_theta": 1e4} | keywords
-    self._expr = PagedKVCache(*args, **keywords)._expr
-    _logger.info("ropewalk supplies the kernels of this %s", type(self).__name__)
-    if type(self) in _STOCK_CLASSES:  # a subclass keeps its own methods
-        self.__class__ = PagedKVCache
-
-
-_STOCK_CLASSES = kv_cache.TIRPagedKVCache, kv_cache.FlashInferPagedKVCache
-_REPLACEMENTS = {(cls, "__init__"): _construct_ours for cls in _STOCK_CLASSES} | {
-    # A model's functions usually get the cache as TVM's base class.
-    (kv_cache.PagedKVCache, name): getattr(PagedKVCache, name)
-    for name in (
-        "attention_with_fused_qkv",
-        "self_attention",
-        "cross_attention",
-        "attention_with_shared_kv",
-    )
-}
-_ORIGINALS = {place: getattr(*place) for place in _REPLACEMENTS}
-_lock = threading.Lock()
-_open_uses = 0
-
-
-@contextlib.contextmanager
-def use() -> Iterator[None]:
-    """Makes code that builds ``TIRPagedKVCache`` or ``FlashInferPagedKVCache`` get ours.
-
-    It changes the classes themselves, so it holds on every thread, for names imported earlier and
-    for subclasses. Each replacement is logged at level INFO to the logger ``ropewalk.relax``.
-    """
-    _count_use(1)
-    try:
-        yield
-    finally:
-        _count_use(-1)
-
-
-def _count_use(change: int) -> None:
-    global _open_uses
-    with _lock:
-        _open_uses += change
-        for (cls, name), method in (_REPLACEMENTS if _open_uses else _ORIGINALS).items():
-            setattr(cls, name, method)
