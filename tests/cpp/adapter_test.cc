@@ -179,7 +179,7 @@ TEST(FormulasDtypesAndFeaturesAreChecked) {
            "ValueError: ropewalk.split: D is 0, expected a size from 1 to 2^30");
   CHECK_EQ(with_k({memory[1], kF32, {2, 16}}),
            "TypeError: ropewalk.split: k has dtype float32, expected float16 (that of qkv) or "
-           "float8_e4m3fn");
+           "float8_e4m3fn or float8_e5m2");
   CHECK(with_k({memory[1], kF16, {2, 16}, {32, 2}}).ends_with("last dimension (stride 1)"));
 }
 

@@ -34,6 +34,7 @@ bool ReadDType(DLDataType type, DType& dtype) {
   if (Is(type, kDLFloat, 32)) return dtype = DType::kFloat32, true;
   if (Is(type, kDLBfloat, 16)) return dtype = DType::kBFloat16, true;
   if (Is(type, kDLFloat8_e4m3fn, 8)) return dtype = DType::kFloat8E4M3, true;
+  if (Is(type, kDLFloat8_e5m2, 8)) return dtype = DType::kFloat8E5M2, true;
   return false;
 }
 
@@ -155,7 +156,7 @@ class Matcher {
   // `first` is the tensor that chose the type, or -1.
   void CheckRealDType(int i, int& first) {
     DType& dtype = arguments_.layouts[i].dtype;
-    const bool is_real = ReadDType(tensors_[i]->dtype, dtype) && dtype != DType::kFloat8E4M3;
+    const bool is_real = ReadDType(tensors_[i]->dtype, dtype) && !IsFp8(dtype);
     if (first < 0) {
       if (!is_real) Refuse(i).DType("float16, bfloat16 or float32");
       first = i;
@@ -166,19 +167,20 @@ class Matcher {
   DType DTypeOf(int i) const { return arguments_.layouts[i].dtype; }
 
   [[noreturn]] void RefuseDerivedDType(int i) const {
-    if (first_real_ < 0) Refuse(i).DType("float16, bfloat16, float32 or float8_e4m3fn");
+    if (first_real_ < 0) Refuse(i).DType("float16, bfloat16, float32 or FP8");
     const bool stored = signature_.parameters[i].kind == Kind::kStored;
     const bool wide = DTypeOf(first_real_) == DType::kFloat32;
     if (signature_.parameters[i].kind == Kind::kMask) {
       Refuse(i).DType(wide ? " or bool" : ", float32 or bool", first_real_);
     }
-    Refuse(i).DType(stored ? " or float8_e4m3fn" : wide ? "" : " or float32", first_real_);
+    if (stored) Refuse(i).DType(" or float8_e4m3fn or float8_e5m2", first_real_);
+    Refuse(i).DType(wide ? "" : " or float32", first_real_);
   }
 
   void CheckDerivedDType(int i) {
     const bool stored = signature_.parameters[i].kind == Kind::kStored;
-    const DType other = stored ? DType::kFloat8E4M3 : DType::kFloat32;
-    if (first_real_ >= 0 && DTypeOf(i) != DTypeOf(first_real_) && DTypeOf(i) != other) {
+    const bool is_other = stored ? IsFp8(DTypeOf(i)) : DTypeOf(i) == DType::kFloat32;
+    if (first_real_ >= 0 && DTypeOf(i) != DTypeOf(first_real_) && !is_other) {
       RefuseDerivedDType(i);
     }
     if (!stored) return;
@@ -340,10 +342,12 @@ class Matcher {
 
 void Match(const Signature& signature, std::span<const tvm::ffi::AnyView> values,
            Arguments& arguments) {
-  arguments.values = reinterpret_cast<const TVMFFIAny*>(values.data());
-  if (std::ssize(values) != signature.num_parameters) {
-    Refusal{signature, arguments.values, 0}.Count(values.size());
+  const auto count = std::ssize(values);
+  if (count < signature.num_required || count > signature.num_parameters) {
+    Refusal{signature, arguments.values, 0}.Count(count);
   }
+  std::copy_n(reinterpret_cast<const TVMFFIAny*>(values.data()), count, arguments.values);
+  std::fill(arguments.values + count, arguments.values + signature.num_parameters, TVMFFIAny{});
   Matcher(signature, arguments).Run();
 }
 

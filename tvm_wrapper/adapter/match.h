@@ -12,7 +12,7 @@
 namespace ropewalk::adapter {
 
 struct Arguments {
-  const TVMFFIAny* values;
+  TVMFFIAny values[kMaxParameters];  // None for those that the call left out
   Layout layouts[kMaxParameters];  // set for tensor parameters only
   int32_t sizes[kMaxNames];        // -1 for a name that only absent tensors show
   ops::Device device;              // of the tensors, with TVM's current stream

@@ -94,8 +94,11 @@ void Refusal::Count(size_t count) const {
   for (int i = 0; i < signature.num_parameters; ++i) {
     names += Join(i ? ", " : "", signature.parameters[i].name);
   }
+  const std::string least =
+      signature.num_required < signature.num_parameters ? Join(signature.num_required, " to ") : "";
   Raise("TypeError", signature.function,
-        Join("got ", count, " arguments, expected ", signature.num_parameters, " (", names, ")"));
+        Join("got ", count, " arguments, expected ", least, signature.num_parameters, " (",
+             names, ")"));
 }
 
 void Refusal::Type() const {

@@ -5,7 +5,7 @@
 // Scalars are int, float, bool, str and any. `?` admits None. The dtypes of tensors are
 //   real     float32, float16 or bfloat16; the same for every `real` of a call
 //   weights  the same three; the same for every `weights` of a call
-//   stored   that type or float8_e4m3fn; the same for every `stored` of a call
+//   stored   that type, float8_e4m3fn or float8_e5m2; the same for every `stored` of a call
 //   table    that type or float32
 //   mask     that type, float32 or bool
 //   float32
@@ -14,6 +14,7 @@
 // its value from the int argument of that name, or else from the first tensor that shows it. The
 // entry sees a product of two names, `H*D`, as two axes. `[T,H*D]|[T,H,D]` admits either rank.
 // `mut` marks what is written, and `= a|b` names the inputs that it may be identical to.
+// A call may end anywhere after a `;`, and what it leaves out is None.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +24,8 @@
 
 namespace ropewalk::adapter {
 
-inline constexpr int kMaxParameters = 24;
-inline constexpr int kMaxNames = 16;
+inline constexpr int kMaxParameters = 32;
+inline constexpr int kMaxNames = 32;
 
 enum class Kind : uint8_t {
   kInt,
@@ -54,10 +55,10 @@ struct Dimension {
     return num_terms == 1 && terms[0].factor == 1 && terms[0].names[0] >= 0 &&
            terms[0].names[1] < 0;
   }
-  constexpr uint16_t Names() const {
-    uint16_t bits = 0;
+  constexpr uint32_t Names() const {
+    uint32_t bits = 0;
     for (const Term& term : terms) {
-      for (const int name : term.names) bits |= name < 0 ? 0 : 1 << name;
+      for (const int name : term.names) bits |= name < 0 ? 0 : 1u << name;
     }
     return bits;
   }
@@ -70,7 +71,7 @@ struct Shape {
   std::string_view text;
   Dimension dimensions[kMaxRank];
   int8_t rank = 0;
-  uint16_t formula_names = 0;  // one bit for each name in a dimension that is more than a name
+  uint32_t formula_names = 0;  // one bit for each name in a dimension that is more than a name
 };
 
 struct Parameter {
@@ -95,13 +96,12 @@ class Signature {
   consteval Signature(std::string_view function, std::string_view text)
       : function(function), text(text) {
     std::string_view rest = text;
-    do {
-      if (num_parameters == kMaxParameters) SignatureError("too many parameters");
-      parameters[num_parameters] = ParseParameter(rest);
-      ++num_parameters;
-    } while (Take(rest, ','));
+    ParseParameters(rest);
+    num_required = num_parameters;
+    if (Take(rest, ';')) ParseParameters(rest);
     if (!rest.empty()) SignatureError("expected a comma");
     for (int i = 0; i < num_parameters; ++i) {
+      if (i >= num_required && !parameters[i].optional) SignatureError("expected ? after ;");
       if (parameters[i].kind != Kind::kInt) continue;
       parameters[i].dimension_name = static_cast<int8_t>(FindName(parameters[i].name));
     }
@@ -133,6 +133,7 @@ class Signature {
   Parameter parameters[kMaxParameters];
   std::string_view names[kMaxNames];  // of dimensions
   int num_parameters = 0;
+  int num_required = 0;
   int num_names = 0;
 
  private:
@@ -207,6 +208,14 @@ class Signature {
     if (axes > kMaxRank) SignatureError("too many axes");
     shape.text = start.substr(0, start.size() - rest.size());
     return shape;
+  }
+
+  constexpr void ParseParameters(std::string_view& rest) {
+    do {
+      if (num_parameters == kMaxParameters) SignatureError("too many parameters");
+      parameters[num_parameters] = ParseParameter(rest);
+      ++num_parameters;
+    } while (Take(rest, ','));
   }
 
   constexpr Parameter ParseParameter(std::string_view& rest) {

@@ -7,7 +7,7 @@ nor tell that one is read-only. The structs are those of dlpack.h, up to the fie
 import ctypes
 from typing import Any
 
-TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10}
+TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 _READ_ONLY = 1
 
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -45,7 +45,7 @@ class Kernel:
             raise
         # Lets autograd notice that a tensor it has saved was changed.
         for index in self._written:
-            if isinstance(arguments[index], TorchTensor) and _count_write:
+            if index < len(arguments) and isinstance(arguments[index], TorchTensor) and _count_write:
                 _count_write((arguments[index],))
 
     def _converted(self, arguments: tuple[Any, ...]) -> list[Any]:

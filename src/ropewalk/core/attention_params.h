@@ -79,6 +79,7 @@ struct AttentionParams {
   float sm_scale = 1.0f;
   float k_scale = 1.0f;
   float v_scale = 1.0f;
+  HeadScales k_scales, v_scales;  // optional further factors
   float soft_cap = 0.0f;         // score = cap * tanh(score / cap); 0 for none
   const float* sinks = nullptr;  // optional [num_qo_heads]: a logit that only adds to the sum
   Mask mask;

@@ -7,6 +7,7 @@ namespace ropewalk {
 
 inline constexpr int kHeadDimStep = 8;
 inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxInlineRopeDim = 256;
 // Wider heads need V to be the leading features of K, as in MLA.
 inline constexpr int kMaxLatentKeyDim = 576;
 inline constexpr int kMaxLatentValueDim = 512;

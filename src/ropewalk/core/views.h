@@ -30,6 +30,17 @@ struct Indices {
   }
 };
 
+// A factor for each KV head, in the device's memory. A stride of 0 gives all heads the same.
+struct HeadScales {
+  const float* data = nullptr;
+  int32_t stride = 1;
+
+  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  ROPEWALK_INLINE float operator[](int kv_head) const {
+    return data ? data[kv_head * stride] : 1.0f;
+  }
+};
+
 // [rows, features].
 template <class T>
 struct Matrix {

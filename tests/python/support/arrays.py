@@ -9,17 +9,19 @@ import numpy as np
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 FP8 = "float8_e4m3fn"
 FP8_MAX = 448.0
+E5M2 = "float8_e5m2"
+LARGEST_FP8 = {FP8: FP8_MAX, E5M2: 57344.0}
 
 
 def numpy_type(dtype):
-    return np.dtype(getattr(ml_dtypes, dtype) if dtype in ("bfloat16", FP8) else dtype)
+    return np.dtype(getattr(ml_dtypes, dtype) if dtype in ("bfloat16", FP8, E5M2) else dtype)
 
 
 def rounded(values, dtype):
     """`values` as an array of `dtype`. FP8 saturates."""
     values = np.asarray(values)
-    if dtype == FP8:
-        values = np.clip(values.astype(np.float32), -FP8_MAX, FP8_MAX)
+    if dtype in LARGEST_FP8:
+        values = np.clip(values.astype(np.float32), -LARGEST_FP8[dtype], LARGEST_FP8[dtype])
     return values.astype(numpy_type(dtype))
 
 

@@ -9,6 +9,7 @@ namespace ropewalk::cpu::ROPEWALK_ISA {
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Fp8 : uint8_t {};
+enum class Fp8E5M2 : uint8_t {};
 enum class Visible : uint8_t {};  // a bool of an attention mask
 
 // Calls `body(T{})` with the element type of a tensor that is not FP8.
@@ -21,7 +22,9 @@ ROPEWALK_INLINE void WithType(DType dtype, Body&& body) {
 
 template <class Body>
 ROPEWALK_INLINE void WithCacheType(DType dtype, Body&& body) {
-  dtype == DType::kFloat8E4M3 ? body(Fp8{}) : WithType(dtype, body);
+  if (dtype == DType::kFloat8E4M3) return body(Fp8{});
+  if (dtype == DType::kFloat8E5M2) return body(Fp8E5M2{});
+  WithType(dtype, body);
 }
 
 ROPEWALK_INLINE Words Widen(Shorts x) {
@@ -132,6 +135,22 @@ struct Format<Fp8> {
     const Words magnitude = BitCast<Words>(x) & ~kSignBit;
     const Words beyond = magnitude > kInfinityBits ? Words{} + 0x7F : Words{} + 0x7E;
     const Words bits = magnitude < BitCast<uint32_t>(448.0f) ? Narrow<3, 7>(magnitude) : beyond;
+    return __builtin_convertvector(bits | (BitCast<Words>(x) & kSignBit) >> 24, Bytes);
+  }
+};
+
+// float8_e5m2: the upper byte of a half.
+template <>
+struct Format<Fp8E5M2> {
+  using Raw = Bytes;
+
+  static ROPEWALK_INLINE Vec Decode(Bytes x) { return Format<Half>::Decode(WidenSigned(x) << 8); }
+
+  // Saturates.
+  static ROPEWALK_INLINE Bytes Encode(Vec x) {
+    const Words magnitude = BitCast<Words>(x) & ~kSignBit;
+    const Words beyond = magnitude > kInfinityBits ? Words{} + 0x7F : Words{} + 0x7B;
+    const Words bits = magnitude < BitCast<uint32_t>(57344.0f) ? Narrow<2, 15>(magnitude) : beyond;
     return __builtin_convertvector(bits | (BitCast<Words>(x) & kSignBit) >> 24, Bytes);
   }
 };
