@@ -66,12 +66,12 @@ constexpr Signature kSharedKv("attention_with_shared_kv",
                               "cache: any, layer: int, sm_scale: float, q: real[T,Hq,D], "
                               "k: real[T,Hkv,D], v: real[T,Hkv,D], out: mut real[T,Hq,D]");
 
-// Our pages already hold `k` and `v`.
+// TVM defines `k` and `v` as the layer's own for this step, which our pages already hold.
 void SharedKv(const Call<kSharedKv>& call, AnyView cache, int64_t layer, double sm_scale,
               const void* __restrict__, const void* __restrict__, const void* __restrict__,
               void* __restrict__) {
   if (PagedCache* own = PagedCacheOf(cache)) {
-    return own->AttendShared({layer, sm_scale, call.device()}, call["q"], call["out"]);
+    return own->AttendShared({layer, sm_scale, call.device()}, call["q"], call["k"], call["out"]);
   }
   CallBuiltin<kSharedKv>(cache, layer, sm_scale, call.Hold("q"), call.Hold("k"), call.Hold("v"),
                          call.Hold("out"));

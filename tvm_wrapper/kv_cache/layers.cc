@@ -149,11 +149,13 @@ void PagedCache::AppendLatent(const LayerCall& call, const Layout& kv) {
   table_.layers().End(call.layer);
 }
 
-void PagedCache::AttendShared(const LayerCall& call, const Layout& q, const Layout& out) {
+void PagedCache::AttendShared(const LayerCall& call, const Layout& q, const Layout& k,
+                              const Layout& out) {
   const Layer& layer = Enter(call, "q", q);
   if (settings_.latent) Refuse("layer ", call.layer, " is \"mla\", expected one with K and V");
   RequireStored(call.layer);
   RequireRows("q", q, layer.num_qo_heads, layer.head_dim);
+  RequireRows("k", k, layer.num_kv_heads, layer.head_dim);
   AttendPages(call, Keys::kAll, InputRows(q), nullptr, out.AsRows(out.data), {});
 }
 

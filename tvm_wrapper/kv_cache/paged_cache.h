@@ -57,7 +57,7 @@ class PagedCache {
   void Announce(int64_t layer);
   void Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks, const Layout& out);
   void AppendLatent(const LayerCall& call, const Layout& kv);
-  void AttendShared(const LayerCall& call, const Layout& q, const Layout& out);
+  void AttendShared(const LayerCall& call, const Layout& q, const Layout& k, const Layout& out);
   void AttendPast(const LayerCall& call, const Layout& q, const Layout& out, const Layout& lse);
   void AttendNew(const LayerCall& call, const Layout& q, const Layout& k, const Layout& v,
                  const Layout& out, const Layout& lse);

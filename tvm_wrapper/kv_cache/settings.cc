@@ -112,7 +112,7 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
        .position_scale = s.rope_scale},
       shared.rope_scaling_length,
       reader.Overrides("rope_scaling") ? std::span<const float>() : shared.longrope_factors);
-  if (layer.reach.window == 0 || reader.Overrides("rope_scaling")) return;
+  if (layer.reach.Keys() == 0 || reader.Overrides("rope_scaling")) return;
   if (!shared.sliding_rope_theta && !shared.sliding_rope_scale) return;
   const Rotation full = layer.frequencies->rotation();
   const auto theta = reader.Overrides("rope_theta") ? std::nullopt : shared.sliding_rope_theta;

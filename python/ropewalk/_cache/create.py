@@ -74,7 +74,7 @@ def create_paged_kv_cache(
             every token; by default `max_total_seq_len`.
         attn_kind: "mha", "mha_sliding" or "mla", or a list with one for each layer.
         layer_sliding_window_size: The window of "mha_sliding" layers. It counts the token itself.
-        sliding_rope_theta: Gives layers with a window their own RoPE, without `rope_scaling`.
+        sliding_rope_theta: Gives layers with a window or chunk their own RoPE, without scaling.
         sliding_rope_scale: Likewise; multiplies their positions.
         soft_cap: Turns each score into ``soft_cap * tanh(score / soft_cap)``.
         v_head_dim: For MLA, the latent size. `head_dim` adds the RoPE part to it.

@@ -17,6 +17,7 @@ class PagePool {
 
   int32_t size() const { return static_cast<int32_t>(users_.size()); }
   int32_t free() const { return static_cast<int32_t>(free_.size()); }
+  int32_t Users(int32_t page) const { return users_[page]; }
   bool IsShared(int32_t page) const { return users_[page] > 1; }
 
   // Needs a free page. The latest freed comes first, so little memory is ever touched.

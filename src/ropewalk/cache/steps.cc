@@ -68,12 +68,14 @@ std::vector<Sequence*> PageTable::CheckBatch(Numbers ids, Numbers lengths,
 void PageTable::CheckRoom(std::span<Sequence* const> batch, Numbers lengths, bool has_trees) const {
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     int64_t taken = 0, evicted = 0;
+    std::unordered_map<int32_t, int32_t> writers;  // of shared pages, whose last user needs no copy
     for (size_t i = 0; i < batch.size(); ++i) {
       const Sequence& s = *batch[i];
       const std::vector<int32_t>& ids = s.pages[pool].ids;
       const auto length = static_cast<int32_t>(s.length + lengths[i]);
       taken += PagesFor(s.SlotsOf(length)) - s.pages[pool].freed - std::ssize(ids);
-      taken += EndsInSharedPage(s, pool);
+      if (EndsInSharedPage(s, pool))
+        taken += ++writers[ids.back()] < pools_[pool].Users(ids.back());
       const Eviction eviction = has_trees ? Eviction{} : EvictionAt(s, length);
       for (int page = eviction.first_page; page < eviction.first_page + eviction.pages; ++page) {
         evicted += page >= std::ssize(ids) || !pools_[pool].IsShared(ids[page]);

@@ -57,8 +57,9 @@ def test_a_layers_theta_wins_over_that_of_an_inherited_dict():
     CheckedCache("cpu", raw=raw, rope_theta=500.0, rope_scaling=LINEAR, **settings).start(0, 9)
 
 
-def test_the_sliding_theta_reaches_any_layer_with_a_window():
-    settings = SMALL | {"rope_mode": "normal", "layers": [{"window": 8}, {}]}
+@pytest.mark.parametrize("limit", ["window", "chunk"])
+def test_the_sliding_theta_reaches_any_layer_with_a_limit(limit):
+    settings = SMALL | {"rope_mode": "normal", "layers": [{limit: 8}, {}]}
     raw = ropewalk.create_paged_kv_cache(device="cpu", sliding_rope_theta=20.0, **settings)
     settings["layers"][0]["rope_theta"] = 20.0
     CheckedCache("cpu", raw=raw, **settings).start(0, 20)
@@ -72,6 +73,18 @@ def test_a_dict_for_each_type_of_layer():
     raw = ropewalk.create_paged_kv_cache(device="cpu", rope_scaling=by_type, **settings)
     layers = [{"rope_scaling": sliding}, {"rope_scaling": full}]
     CheckedCache("cpu", raw=raw, layers=layers, **settings).start(0, 20)
+
+
+def test_shared_kv_must_have_the_heads_of_its_layer():
+    checked = CheckedCache("cpu", layers=[{}, {"num_kv_heads": 1}])
+    checked.add(0)
+
+    def share_with_the_first(layer, q, k, v, _):
+        if layer == 1:
+            with pytest.raises(ValueError, match=r"k has shape \[3, 1, 16\], expected \[3, 2, 16"):
+                checked.cache.attention_with_shared_kv(0, *map(checked.tensor, (q, k, v)))
+
+    checked.step({0: 3}, after_layer=share_with_the_first)
 
 
 def test_a_soft_cap_of_zero_is_none():

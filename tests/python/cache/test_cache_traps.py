@@ -205,6 +205,21 @@ def test_c11_a_cut_inside_a_page_with_the_pool_full(device):
     finish(checked)
 
 
+@pytest.mark.parametrize("sharers", [2, 3])
+def test_c11_the_last_user_of_a_shared_page_keeps_it(device, sharers):
+    checked = bare(device, max_total_seq_len=16 * sharers)
+    checked.start(0, 20)
+    checked.start(9, 16 * (sharers - 1))
+    for child in range(1, sharers):
+        checked.fork(0, child, 17 + child)
+    checked.remove(9)
+    assert checked.cache.free_pages == sharers - 1
+    with refused(checked, f"needs {sharers} more", ropewalk.CacheFullError):
+        checked.step(dict.fromkeys(range(sharers), 1) | {0: 13})
+    checked.step(dict.fromkeys(range(sharers), 2))
+    finish(checked)
+
+
 def test_c12_cross_attention_without_a_cached_token_gives_empty_rows(device):
     checked = bare(device)
     checked.add(0)

@@ -10,7 +10,7 @@ import pytest
 from tvm_ffi import Shape
 
 import ropewalk
-from arrays import normal, to_tvm
+from arrays import FP8, normal, to_tvm
 from cache_model import SMALL, CheckedCache, is_ours
 
 pytestmark = pytest.mark.compiler
@@ -54,7 +54,7 @@ def keywords(t, **changes):
     } | changes
 
 
-def export(t, make_cache, argument_type=None, **functions):
+def export(t, make_cache, argument_type=None, dtype="float32", **functions):
     """Each function is a method, whose last argument is the cache, and its inputs' row shapes."""
 
     def create(
@@ -73,7 +73,7 @@ def export(t, make_cache, argument_type=None, **functions):
     modes = {"$": {"param_mode": "none", "effect_mode": "none"}}
     spec = {"create": dict.fromkeys(SIZES_AND_FLAG, int) | modes}
     for name, (_, shapes) in functions.items():
-        inputs = {x: t.nn.spec.Tensor([1, "n", *row], "float32") for x, row in shapes.items()}
+        inputs = {x: t.nn.spec.Tensor([1, "n", *row], dtype) for x, row in shapes.items()}
         cache = t.nn.spec.Object(object_type=argument_type or ropewalk.relax.PagedKVCache)
         spec[name] = inputs | {"cache": cache} | modes
     methods = {name: method for name, (method, _) in functions.items()}
@@ -169,7 +169,8 @@ def test_the_extra_keywords_and_run_time_sizes_arrive(t, device):
     checked.check_everything()
 
 
-def test_layers_with_their_own_shapes_and_sinks(t, device):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_layers_with_their_own_shapes_and_sinks(t, device, fp8):
     sinks = np.linspace(-1, 2, 4, dtype="float32")
 
     def attend(self, wide, narrow, cache):
@@ -181,11 +182,14 @@ def test_layers_with_their_own_shapes_and_sinks(t, device):
 
     narrow = {"num_qo_heads": 2, "num_kv_heads": 1, "head_dim": 8, "rotary_dim": 8, "chunk": 7}
     layers = [{"window": 5}, narrow | {"attn_score_scaling_factor": 2**0.5}]
-    modes = [layer | {"rope_mode": t.kv_cache.RopeMode.NORMAL} for layer in layers]
-    make_cache = ours(t, rope_mode=0, layers=modes, free_sliding_pages=True)
+    # Only unrotated keys round to FP8 exactly as the reference does.
+    mode = t.kv_cache.RopeMode.NONE if fp8 else t.kv_cache.RopeMode.NORMAL
+    modes = [layer | {"rope_mode": mode} for layer in layers]
+    types = {"dtype": "float16", "kv_dtype": FP8, "v_scale": 0.5} if fp8 else {"dtype": "float32"}
+    make_cache = ours(t, rope_mode=0, layers=modes, free_sliding_pages=True, **types)
     function = attend, {"wide": (8, 16), "narrow": (4, 8)}
-    vm = load(t, export(t, make_cache, attend=function), device)
-    checked = checked_cache(vm, device, rope_mode="normal", layers=layers)
+    vm = load(t, export(t, make_cache, dtype=types["dtype"], attend=function), device)
+    checked = checked_cache(vm, device, rope_mode=mode.name.lower(), layers=layers, **types)
     checked.add(0)
     for length in [60, 7, 1]:
         drawn = checked.draw(length)
