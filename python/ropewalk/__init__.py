@@ -6,7 +6,7 @@ Importing this package registers its kernels as the TVM global functions ``ropew
 import importlib
 from types import ModuleType
 
-from . import _library
+from . import _library, _switch
 from ._cache.create import create_paged_kv_cache
 from ._cache.handle import KVCache
 from ._cache.sequences import CacheFullError
@@ -30,6 +30,7 @@ from ._functions.rope import (
 )
 
 _library.load()
+_switch.follow_environment()
 
 __all__ = [
     "CacheFullError",

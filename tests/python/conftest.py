@@ -3,6 +3,9 @@
 import functools
 import importlib
 import os
+import re
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +71,16 @@ def compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROPEWALK_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A folder that declares our entry point, for checkouts that are not installed."""
+    if not metadata.entry_points(group="tvm.backends", name="ropewalk"):
+        project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+        declared = re.search(r'"tvm.backends"\]\n(.*)', project)[1]
+        info = tmp_path / "ropewalk-0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Name: ropewalk\nVersion: 0\n")
+        (info / "entry_points.txt").write_text("[tvm.backends]\n" + declared.replace('"', ""))
+    return tmp_path

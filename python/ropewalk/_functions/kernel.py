@@ -45,7 +45,11 @@ class Kernel:
             raise
         # Lets autograd notice that a tensor it has saved was changed.
         for index in self._written:
-            if index < len(arguments) and isinstance(arguments[index], TorchTensor) and _count_write:
+            if (
+                index < len(arguments)
+                and isinstance(arguments[index], TorchTensor)
+                and _count_write
+            ):
                 _count_write((arguments[index],))
 
     def _converted(self, arguments: tuple[Any, ...]) -> list[Any]:

@@ -1,5 +1,6 @@
 """ropewalk's KV cache for models written with ``tvm.relax.frontend.nn``."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._cache.scale import softmax_scale
 from .._cache.settings import encode
 
 # Not super()'s: under use() the base class has our method too.
-_stock_attention = kv_cache.PagedKVCache.attention_with_fused_qkv
+_stock_attention = inspect.unwrap(kv_cache.PagedKVCache.attention_with_fused_qkv)
 
 
 class PagedKVCache(kv_cache.PagedKVCache):

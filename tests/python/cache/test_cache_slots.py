@@ -116,7 +116,9 @@ def test_ragged(device, dtype, inline):
     slot("ragged")(flat_q, bounds, k, v, bounds, *places, *results, 1, inline, 0.5, 300.0, SCALE)
 
     def turned(x, sequence):
-        return reference.rope(x, positions[sequence], theta=300, position_scale=0.5) if inline else x
+        return (
+            reference.rope(x, positions[sequence], theta=300, position_scale=0.5) if inline else x
+        )
 
     expected = [
         reference.attention(turned(q[i], i), turned(pool.k[i], i), pool.v[i], sm_scale=SCALE)

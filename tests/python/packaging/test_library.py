@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 import pytest
@@ -46,18 +46,6 @@ def output_of(*command):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-@pytest.fixture
-def site(tmp_path):
-    """A folder that declares our entry point, for checkouts that are not installed."""
-    if not metadata.entry_points(group="tvm.backends", name="ropewalk"):
-        declared = re.search(r'"tvm.backends"\]\n(.*)', (ROOT / "pyproject.toml").read_text())[1]
-        info = tmp_path / "ropewalk-0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text("Name: ropewalk\nVersion: 0\n")
-        (info / "entry_points.txt").write_text("[tvm.backends]\n" + declared.replace('"', ""))
-    return tmp_path
 
 
 @pytest.fixture

@@ -9,17 +9,10 @@ import tvm
 import checkpoints
 import reference
 import ropewalk
+import stock_models
 from ropewalk import _library
 
 pytestmark = pytest.mark.compiler
-
-SIZES = (
-    "max_batch_size",
-    "max_total_seq_len",
-    "prefill_chunk_size",
-    "page_size",
-    "support_sliding_window",
-)
 
 ENGINE = """
 import sys
@@ -43,52 +36,10 @@ np.save(sys.argv[3], out.numpy())
 """
 
 
-def compile_with_stock_names():
-    """A pass adds the function that makes the cache, by keywords and with ints for enums."""
-    from tvm import relax
-    from tvm.relax.frontend.nn.llm import kv_cache
-
-    target = tvm.target.Target("llvm")
-
-    @tvm.transform.module_pass(opt_level=0)
-    def add_cache_creation(module, context):
-        sizes = {name: tvm.tirx.Var(name, "int64") for name in SIZES}
-        parameters = [
-            relax.Var(f"{name}_", relax.ShapeType([size])) for name, size in sizes.items()
-        ]
-        builder = relax.BlockBuilder(module)
-        with builder.function("create_tir_paged_kv_cache", parameters):
-            cache = kv_cache.TIRPagedKVCache(
-                **sizes,
-                attn_kind="mha",
-                layer_partition=relax.ShapeExpr([0, 1]),
-                num_hidden_layers=1,
-                num_attention_heads=4,
-                num_key_value_heads=2,
-                qk_head_dim=16,
-                v_head_dim=16,
-                mla_original_qk_head_dim=0,
-                mla_original_v_head_dim=0,
-                rope_mode=1,
-                rope_scale=1,
-                rope_theta=10000,
-                rope_scaling={},
-                rope_ext_factors=relax.prim_value(0),
-                rotary_dim=16,
-                enable_disaggregation=False,
-                dtype=tvm.DataType("float32"),
-                target=target,
-            )
-            builder.emit_func_output(cache._expr)
-        return builder.finalize().with_attr("external_mods", list(cache.extern_mods))
-
-    return tvm.compile(add_cache_creation(tvm.IRModule()), target)
-
-
 @pytest.fixture
 def executable(caplog):
     with caplog.at_level(logging.INFO, "ropewalk"), ropewalk.relax.use():
-        result = compile_with_stock_names()
+        result = tvm.compile(stock_models.with_cache_creation(tvm.IRModule()), "llvm")
     assert "TIRPagedKVCache" in caplog.text
     return result
 

@@ -1,0 +1,82 @@
+"""MLC-LLM under the switch: its model's config reaches the cache, and its compile cache forks."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import compiler, settings
+from .imports import Change, replaced
+
+_SOURCE = "_ropewalk_source"
+_SCALING = "rope_scaling", "rope_parameters"
+_LENGTHS = "max_position_embeddings", "original_max_position_embeddings"
+
+
+def _keep_scaling(module: Any) -> Iterator[Change]:
+    """MLC forgets the keys that it has no field for.
+
+    What `asdict` gives goes into mlc-chat-config.json, and into the key of the compile cache.
+    """
+    cls = module.ConfigBase
+    from_dict, asdict = cls.from_dict.__func__, cls.asdict
+
+    def read(cls: type, source: dict[str, Any]) -> Any:
+        config = from_dict(cls, source)
+        setattr(config, _SOURCE, dict(source))
+        return config
+
+    def write(config: Any) -> dict[str, Any]:
+        fields, source = asdict(config), getattr(config, _SOURCE, {})
+        if not any(source.get(key) for key in _SCALING):
+            return fields
+        return {key: source[key] for key in (*_SCALING, *_LENGTHS) if key in source} | fields
+
+    yield replaced(cls, "from_dict", classmethod(read))
+    yield replaced(cls, "asdict", write)
+
+
+def _share_config(module: Any) -> Iterator[Change]:
+    # Not `compile` itself, which callers import by name.
+    stock = module._compile
+
+    @functools.wraps(stock)
+    def compile_model(args: Any, config: Any) -> Any:
+        known = getattr(config, _SOURCE, {}) | config.asdict() | {"model_type": args.model.name}
+        token = compiler.MODEL_CONFIG.set(known)
+        try:
+            return stock(args, config)
+        finally:
+            compiler.MODEL_CONFIG.reset(token)
+
+    yield replaced(module, "_compile", compile_model)
+
+
+@dataclasses.dataclass
+class _Home:
+    """A folder inside MLC's own, for what this ropewalk compiles with the current settings."""
+
+    stock: Path
+
+    def __truediv__(self, name: str) -> Path:
+        key = hashlib.sha256(json.dumps(settings.current(), sort_keys=True).encode())
+        package = Path(__file__).parents[1]
+        for source in sorted([*package.glob("_switch/*.py"), *package.glob("relax/*.py")]):
+            key.update(source.read_bytes())
+        folder = self.stock / name / f"ropewalk-{key.hexdigest()[:16]}"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def _fork_compile_cache(module: Any) -> Iterator[Change]:
+    yield replaced(module, "MLC_LLM_HOME", _Home(module.MLC_LLM_HOME))
+
+
+CHANGES = {
+    "mlc_llm.support.config": _keep_scaling,
+    "mlc_llm.interface.compile": _share_config,
+    "mlc_llm.interface.jit": _fork_compile_cache,
+}
