@@ -132,11 +132,12 @@ def _rewritten(mod: Any, target: Any, pipeline: Any) -> Any:
             relax.analysis.post_order_visit(function, visit)
             if "num_input" in function.attrs:
                 for parameter in list(function.params)[int(function.attrs["num_input"]) :]:
-                    weights += getattr(parameter.ty, "fields", [parameter.ty])
+                    weights.extend(getattr(parameter.ty, "fields", [parameter.ty]))
     target = tvm.target.Target(target) if target else tvm.target.Target.current(allow_none=True)
     if not called & _CREATORS or not target or target.kind.name not in ("llvm", "cuda"):
         return mod
-    if "ropewalk.linear" in called or str(getattr(pipeline, "info", "")).count("ropewalk.pipeline"):
+    is_ours = isinstance(pipeline, tvm.transform.Pass) and pipeline.info.name == "ropewalk.pipeline"
+    if is_ours or "ropewalk.linear" in called:
         return mod
     from ..relax import rewrite
     from ..relax._graph import REALS
