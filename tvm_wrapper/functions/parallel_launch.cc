@@ -1,6 +1,8 @@
 // ropewalk.parallel_launch: our thread pool, for the parallel loops that TVM generates.
 #include <tvm/ffi/function.h>
 
+#include <cstdlib>
+
 #include "ropewalk/cpu/thread_pool.h"
 #include "tvm_wrapper/adapter/refusals.h"
 #include "tvm_wrapper/adapter/registry.h"
@@ -30,6 +32,9 @@ int Launch(Loop loop, void* captures, int num_tasks) {
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
+  // TVM's pool would confine its caller to half the machine, whatever affinity the user had set,
+  // and our workers run where their caller may.
+  setenv("TVM_BIND_THREADS", "0", /*overwrite=*/0);
   const auto address = [](ffi::PackedArgs args, ffi::Any* result) {
     if (args.size() != 0) {
       adapter::Raise("TypeError", "parallel_launch",

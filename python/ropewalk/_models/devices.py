@@ -35,17 +35,15 @@ def native_arch(name: str) -> str:
 def limited_threads() -> Iterator[None]:
     """Keep TVM's threads, on which folders of 0.1.0 run, within the processors that we may use.
 
-    TVM starts one for every second processor of the machine and pins them, whatever the quota or
-    affinity. More than that would be fragile: each of its kernels waits for all of its threads.
+    TVM starts one for every second processor of the machine, whatever the quota or affinity.
+    More than that would be fragile: each of its kernels waits for all of its threads.
     """
     usable = _library.info()["cpu"]["threads"]
-    wanted = {}
-    if usable < (os.cpu_count() or 1) // 2:
-        wanted = {"TVM_NUM_THREADS": str(usable), "TVM_BIND_THREADS": "0"}
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
+    limits = usable < (os.cpu_count() or 1) // 2 and "TVM_NUM_THREADS" not in os.environ
+    if limits:
+        os.environ["TVM_NUM_THREADS"] = str(usable)
     try:
         yield
     finally:
-        for name in added:
-            del os.environ[name]
+        if limits:
+            del os.environ["TVM_NUM_THREADS"]

@@ -1,6 +1,6 @@
 #include "ropewalk/cpu/processors.h"
 
-#include <sched.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <charconv>
@@ -10,7 +10,6 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <thread>
 
 #include "ropewalk/core/config.h"
 
@@ -18,21 +17,6 @@ namespace ropewalk::cpu {
 namespace {
 
 namespace fs = std::filesystem;
-
-#ifdef __linux__
-const cpu_set_t kAffinityAtLoad = [] {
-  cpu_set_t set;
-  if (sched_getaffinity(0, sizeof set, &set) != 0) CPU_ZERO(&set);
-  return set;
-}();
-#endif
-
-int AllowedProcessors() {
-#ifdef __linux__
-  if (const int count = CPU_COUNT(&kAffinityAtLoad)) return count;
-#endif
-  return std::max<int>(std::thread::hardware_concurrency(), 1);
-}
 
 std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
@@ -79,7 +63,7 @@ std::optional<int> CgroupQuota(const fs::path& membership, const fs::path& mount
   return tightest;
 }
 
-int ConfiguredThreadCount() {
+std::optional<int> RequestedThreadCount() {
   if (const std::string_view own = Variable("ROPEWALK_NUM_THREADS"); !own.empty()) {
     if (const std::optional<int> count = ParseThreadCount(own)) return *count;
     throw std::invalid_argument("ROPEWALK_NUM_THREADS is '" + std::string(own) +
@@ -90,15 +74,27 @@ int ConfiguredThreadCount() {
     const std::string_view value = Variable(name);
     if (const auto count = ParseThreadCount(value.substr(0, value.find(',')))) return *count;
   }
-  return std::min(AllowedProcessors(),
+  return std::nullopt;
+}
+
+int UsableProcessors() {
+  return std::min(Affinity::OfThisThread().count(),
                   CgroupQuota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(kMaxThreads));
 }
 
-void RestoreAffinity() {
-#ifdef __linux__
-  // Fails, harmlessly, if none of those processors is left to the process.
-  sched_setaffinity(0, sizeof kAffinityAtLoad, &kAffinityAtLoad);
-#endif
+Affinity Affinity::OfThisThread() {
+  Affinity affinity;
+  sched_getaffinity(0, sizeof affinity.set_, &affinity.set_);
+  return affinity;
+}
+
+int Affinity::count() const {
+  const int count = CPU_COUNT(&set_);
+  return count ? count : std::max<int>(std::thread::hardware_concurrency(), 1);
+}
+
+void Affinity::ApplyTo(std::thread& thread) const {
+  pthread_setaffinity_np(thread.native_handle(), sizeof set_, &set_);
 }
 
 }  // namespace ropewalk::cpu

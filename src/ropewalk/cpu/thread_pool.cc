@@ -14,8 +14,6 @@
 #include <cfenv>
 #endif
 
-#include "ropewalk/cpu/processors.h"
-
 namespace ropewalk::cpu {
 namespace {
 
@@ -80,7 +78,8 @@ std::atomic<ThreadPool*> shared_pool = nullptr;
 
 }  // namespace
 
-ThreadPool::ThreadPool(int size) : size_(size), shares_(new Share[size]), beds_(new Bed[size]) {}
+ThreadPool::ThreadPool(int size, bool fits_affinity)
+    : size_(size), fits_affinity_(fits_affinity), shares_(new Share[size]), beds_(new Bed[size]) {}
 
 ThreadPool::~ThreadPool() {
   stopping_ = true;
@@ -91,7 +90,9 @@ ThreadPool::~ThreadPool() {
 ThreadPool& ThreadPool::Shared() {
   ThreadPool* pool = shared_pool;
   if (pool) return *pool;
-  auto fresh = std::make_unique<ThreadPool>(ConfiguredThreadCount());
+  const std::optional<int> requested = RequestedThreadCount();
+  auto fresh =
+      std::make_unique<ThreadPool>(requested ? *requested : UsableProcessors(), !requested);
   return shared_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
 }
 
@@ -107,7 +108,7 @@ void ThreadPool::Run(int64_t count, int threads, Job job) {
 }
 
 void ThreadPool::RunTogether(int64_t first, int64_t end, int threads, Job job) {
-  threads = StartWorkers(threads);
+  threads = StartWorkers(FollowCaller(threads));
   for (int i = 0; i < threads; ++i) {
     shares_[i].next.store(first + (end - first) * i / threads, std::memory_order_relaxed);
     shares_[i].end = first + (end - first) * (i + 1) / threads;
@@ -126,6 +127,15 @@ void ThreadPool::RunTogether(int64_t first, int64_t end, int threads, Job job) {
   failed_.store(false, std::memory_order_relaxed);
   taken_.store(false, std::memory_order_release);
   if (failure) std::rethrow_exception(failure);
+}
+
+// Moves the workers if the caller's affinity has changed. New ones inherit it.
+int ThreadPool::FollowCaller(int threads) {
+  if (const Affinity affinity = Affinity::OfThisThread(); affinity != affinity_) {
+    affinity_ = affinity;
+    for (std::thread& worker : workers_) affinity.ApplyTo(worker);
+  }
+  return fits_affinity_ ? std::min(threads, affinity_.count()) : threads;
 }
 
 // Returns how many threads there are to use, which is fewer if the system refuses one.
@@ -167,7 +177,6 @@ void ThreadPool::Work(int self) {
 #ifdef __linux__
   pthread_setname_np(pthread_self(), "ropewalk");
 #endif
-  RestoreAffinity();
   const DefaultFloatMode mode;
   for (uint64_t job = 0; AwaitJob(self, job);) {
     WakeFollowers(self, ThreadsOf(job));

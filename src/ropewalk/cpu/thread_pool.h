@@ -8,14 +8,17 @@
 #include <thread>
 #include <vector>
 
+#include "ropewalk/cpu/processors.h"
+
 namespace ropewalk::cpu {
 
 // The caller never waits for a worker to arrive, only for tasks that one has begun. So a call
 // costs little when the workers sleep, or when other pools hold their processors.
 class ThreadPool {
  public:
-  // `size` counts the caller. Workers start when a call first needs them.
-  explicit ThreadPool(int size);
+  // `size` counts the caller. Workers start when a call first needs them, and run where its
+  // caller may. With `fits_affinity` a call takes no more threads than its caller has processors.
+  explicit ThreadPool(int size, bool fits_affinity = false);
   ~ThreadPool();
 
   // The pool of this process. A child of fork() gets a new one.
@@ -51,6 +54,7 @@ class ThreadPool {
 
   void Run(int64_t count, int threads, Job job);
   void RunTogether(int64_t first, int64_t end, int threads, Job job);
+  int FollowCaller(int threads);
   int StartWorkers(int threads);
   void Drain(int self);
   void Work(int self);
@@ -59,6 +63,7 @@ class ThreadPool {
   void WakeFollowers(int self, int threads);
 
   const int size_;
+  const bool fits_affinity_;
   const std::unique_ptr<Share[]> shares_;
   const std::unique_ptr<Bed[]> beds_;
   std::atomic<bool> stopping_ = false;
@@ -66,6 +71,7 @@ class ThreadPool {
   // Whoever sets `taken_` owns the members below it.
   alignas(64) std::atomic<bool> taken_ = false;
   std::vector<std::thread> workers_;
+  Affinity affinity_;
   uint64_t jobs_started_ = 0;
   Job job_{};
   int job_threads_ = 0;

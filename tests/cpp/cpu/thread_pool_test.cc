@@ -117,34 +117,48 @@ TEST(TasksIgnoreTheCallersRoundingMode) {
   CHECK(kept && affected == 0);
 }
 
-TEST(WorkersDoNotInheritAPinnedCallersMask) {
-  const int allowed = AllowedHere();
-  std::atomic<int> total = 0;
+TEST(WorkersRunWhereTheirCallerMay) {
+  ThreadPool pool(3), fitted(3, true);
+  const auto total_allowed = [&] {
+    std::atomic<int> total = 0;
+    OnEveryThread(pool, [&] { total += AllowedHere(); });
+    return total.load();
+  };
+  CHECK_EQ(total_allowed(), 3 * AllowedHere());
+  int pinned = 0;
+  std::atomic<int> by_workers = 0;
   std::thread([&] {
     cpu_set_t one;
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
     sched_setaffinity(0, sizeof one, &one);
-    ThreadPool pool(3);
-    OnEveryThread(pool, [&] { total += AllowedHere(); });
+    pinned = total_allowed();
+    const std::thread::id caller = std::this_thread::get_id();
+    fitted.Run(1000, 3, [&](int64_t) {
+      by_workers += std::this_thread::get_id() != caller;
+      std::this_thread::yield();
+    });
   }).join();
-  CHECK_EQ(total.load(), 1 + 2 * allowed);
+  CHECK_EQ(pinned, 3);
+  CHECK_EQ(by_workers.load(), 0);
+  CHECK_EQ(total_allowed(), 3 * AllowedHere());
 }
 
 TEST(ThreadCountFromTheEnvironment) {
   for (const char* name : {"ROPEWALK_NUM_THREADS", "TVM_NUM_THREADS"}) unsetenv(name);
   setenv("OMP_NUM_THREADS", "auto", 1);
-  CHECK(ConfiguredThreadCount() >= 1 && ConfiguredThreadCount() <= AllowedHere());
+  CHECK(!RequestedThreadCount());
+  CHECK(UsableProcessors() >= 1 && UsableProcessors() <= AllowedHere());
   setenv("OMP_NUM_THREADS", "7,2", 1);
-  CHECK_EQ(ConfiguredThreadCount(), 7);
+  CHECK_EQ(RequestedThreadCount().value(), 7);
   setenv("TVM_NUM_THREADS", "5", 1);
-  CHECK_EQ(ConfiguredThreadCount(), 5);
+  CHECK_EQ(RequestedThreadCount().value(), 5);
   for (const char* bad : {"0", "-1", "2x", "99999999999"}) {
     setenv("ROPEWALK_NUM_THREADS", bad, 1);
-    CHECK_THROWS(ConfiguredThreadCount(), std::string("ROPEWALK_NUM_THREADS is '") + bad);
+    CHECK_THROWS(RequestedThreadCount(), std::string("ROPEWALK_NUM_THREADS is '") + bad);
   }
   setenv("ROPEWALK_NUM_THREADS", "3", 1);
-  CHECK_EQ(ConfiguredThreadCount(), 3);
+  CHECK_EQ(RequestedThreadCount().value(), 3);
 }
 
 TEST(CgroupQuotas) {

@@ -47,3 +47,37 @@ def test_parallel_loops_start_only_our_threads(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
+
+
+AFFINITY = """
+import os, pathlib, sys
+sys.modules["torch"] = None
+import numpy as np, ropewalk, tvm
+
+def attend():
+    x, indptr = np.ones((512, 8, 64), np.float32), np.array([0, 512])
+    ropewalk.ragged_attention(x, x, x, indptr, indptr)
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    workers = [int(t.name) for t in tasks if (t / "comm").read_text() == "ropewalk\\n"]
+    return [os.sched_getaffinity(worker) for worker in workers]
+
+everywhere = os.sched_getaffinity(0)
+tvm.runtime.num_threads()  # starts TVM's pool
+assert os.sched_getaffinity(0) == everywhere
+for allowed in ({max(everywhere)}, everywhere, {min(everywhere)}):
+    os.sched_setaffinity(0, allowed)
+    while len(masks := attend()) < 2:  # A worker names itself once it runs.
+        pass
+    assert masks == [allowed] * 2, masks
+"""
+
+
+def test_workers_follow_an_affinity_that_is_set_after_the_import():
+    result = subprocess.run(
+        [sys.executable, "-c", AFFINITY],
+        env=os.environ | {"ROPEWALK_NUM_THREADS": "3"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
