@@ -28,22 +28,33 @@ _CPU = tvm_ffi.DLDeviceType.kDLCPU
 _LEGACY_DEFAULT_STREAM = 1  # as `__dlpack__` spells it
 
 
-def borrow(tensor: Tensor) -> tuple[Any, bool]:
+def borrow(tensor: Tensor, written: bool = False) -> tuple[Any, bool]:
     """``tensor`` in a form that tvm-ffi takes, and whether it may be written.
 
-    Raises BufferError for a tensor that DLPack cannot describe.
+    Raises BufferError for a tensor that DLPack cannot describe, or gives as a copy though it is
+    to be ``written``.
     """
     if isinstance(tensor, np.ndarray):
-        return _borrow_array(tensor), tensor.flags.writeable
+        return _borrow_array(np.asarray(tensor)), tensor.flags.writeable
     if isinstance(tensor, TorchTensor | tvm_ffi.Tensor):
         return tensor, True
-    return _borrow_foreign(tensor)
+    borrowed, flags = _borrow_foreign(tensor, written)
+    # Not every producer admits to a copy, but two copies that are alive have two addresses.
+    if written and (
+        flags & dlpack.IS_COPIED
+        or (
+            all(borrowed.shape)
+            and _borrow_foreign(tensor, True)[0].data_ptr() != borrowed.data_ptr()
+        )
+    ):
+        raise BufferError("its __dlpack__ gives a copy, so the result would be lost")
+    return borrowed, not flags & dlpack.READ_ONLY
 
 
 def borrow_argument(subject: str, tensor: Tensor, written: bool) -> Any:
     """As `borrow`, with errors that name the function and the argument in ``subject``."""
     try:
-        borrowed, writable = borrow(tensor)
+        borrowed, writable = borrow(tensor, written)
     except BufferError as error:
         raise TypeError(f"{subject} cannot go through DLPack: {error}") from error
     if written and not writable:
@@ -71,19 +82,20 @@ def _borrow_array(array: np.ndarray) -> tvm_ffi.Tensor:
     return tvm_ffi.from_dlpack(capsule)
 
 
-def _borrow_foreign(tensor: Tensor) -> tuple[tvm_ffi.Tensor, bool]:
+def _borrow_foreign(tensor: Tensor, written: bool) -> tuple[tvm_ffi.Tensor, int]:
     device_type, device_index = tensor.__dlpack_device__()
     ordering = {}
     if device_type != _CPU:
         # The owner then queues its pending work ahead of the stream that we launch on.
         stream = tvm_ffi.get_raw_stream(tvm_ffi.Device(int(device_type), device_index))
         ordering["stream"] = stream or _LEGACY_DEFAULT_STREAM
+    in_place = {"copy": False} if written else {}
     try:
-        capsule = tensor.__dlpack__(max_version=(1, 0), **ordering)
+        capsule = tensor.__dlpack__(max_version=(1, 0), **in_place, **ordering)
     except TypeError:  # DLPack before 1.0
         capsule = tensor.__dlpack__(**ordering)
-    writable = not dlpack.is_read_only(capsule)
-    return tvm_ffi.from_dlpack(capsule), writable
+    flags = dlpack.flags(capsule)
+    return tvm_ffi.from_dlpack(capsule), flags
 
 
 def width_of(tensor: Tensor) -> int:

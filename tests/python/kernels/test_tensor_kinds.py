@@ -31,6 +31,28 @@ class Foreign:
         return Foreign(torch.from_dlpack(tensor))
 
 
+class Copying(Foreign):
+    """Exports a new copy each time, and does not say so."""
+
+    def __dlpack__(self, **options):
+        return self.owner.copy().__dlpack__(**options)
+
+
+class OldCopying(Foreign):
+    def __dlpack__(self, stream=None):
+        return self.owner.copy().__dlpack__()
+
+
+class AdmitsCopying(Foreign):
+    def __dlpack__(self, **options):
+        return self.owner.__dlpack__(**options | {"copy": True})
+
+
+class CopiesIfAllowed(Foreign):
+    def __dlpack__(self, copy=None, **options):
+        return self.owner.__dlpack__(copy=copy is not False, **options)
+
+
 def read_only(array):
     array = array.copy()
     array.flags.writeable = False
@@ -103,6 +125,26 @@ def test_a_read_only_output_is_refused(name, output, wrap):
         call.run(arguments)
     for other in set(call.written) - {output}:
         assert_same_bits(arguments[other], call.arguments[other], other)
+
+
+@pytest.mark.parametrize("wrap", [Copying, OldCopying, AdmitsCopying])
+def test_a_copy_serves_as_an_input_and_is_refused_as_an_output(wrap):
+    for name, call in sample_calls("float32").items():
+        for output in call.written:
+            arguments = call.converted(np.copy)
+            with pytest.raises(TypeError, match=f"{function_of(name)}: {output} .* gives a copy"):
+                call.run(arguments | {output: wrap(arguments[output])})
+            for written in call.written:
+                assert_same_bits(arguments[written], call.arguments[written], written)
+        arguments = call.converted(np.copy) | {n: wrap(call.arguments[n]) for n in call.names("i")}
+        assert_results(call.run(arguments), call.results("cpu"), np.ndarray)
+
+
+def test_an_output_is_asked_for_without_a_copy():
+    call = sample_calls("float32")["apply_rope_inplace"]
+    arguments = call.converted(np.copy)
+    call.run(arguments | {"q": CopiesIfAllowed(arguments["q"])})
+    assert_same_bits(arguments["q"], call.results("cpu")[0])
 
 
 @every_call
