@@ -42,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", "continue prompts, by greedy decoding unless told to sample")
     generate.add_argument("model", metavar="MODEL", help=f"{_MODEL_HELP}, compiled or not")
     generate.add_argument(
-        "prompts", metavar="PROMPT", nargs="+", help="used as typed; several run as one batch"
+        "prompts", metavar="PROMPT", nargs="+", help="- is standard input; several run as one batch"
+    )
+    generate.add_argument(
+        "--chat", action="store_true", help="answer each prompt, in the checkpoint's chat template"
     )
     generate.add_argument(
         "--max-new-tokens", metavar="N", type=_count, default=32, help="default: 32"
@@ -91,6 +94,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # It is closed, and print would use stdout in its place.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     arguments = _parse(argv)
     received: list[int] = []
 
@@ -100,12 +105,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
     try:
+        if sys.stdout is None and arguments.command != "compile":
+            raise UserError("standard output is closed")
         from ropewalk._models import commands  # Importing TVM is slow, and --help needs none of it.
 
         commands.run(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Exception, KeyboardInterrupt) as error:
         # An interrupt that passes through TVM's C++ comes back as some other exception.
@@ -120,4 +126,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python would otherwise try again when it exits, and print the exception."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -5,7 +5,9 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from ._models.chat import ChatTemplate
 from ._models.devices import open_device
 from ._models.errors import UserError
 from ._models.hub import find_model
@@ -42,7 +44,8 @@ class Model:
             if value not in (None, *known):
                 raise UserError(f"{key} is {value!r}, but must be one of {', '.join(known)}")
         open_device(device or "cpu")
-        folder = find_model(os.fspath(name), _logger.info)
+        self._name = os.fspath(name)
+        folder = find_model(self._name, _logger.info)
         source = open_source(folder, device, dtype)
         self._tokenizer = Tokenizer(folder)
         self._model = source.load(_logger.info)
@@ -56,9 +59,10 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        chat: bool = False,
     ) -> list[Completion]:
         """Continues each prompt, which is text or token ids. The batch changes no result."""
-        encoded = self._encode(prompts)
+        encoded = self._encode(prompts, chat)
         outputs: list[list[int]] = [[] for _ in encoded]
         for tokens in self.stream(
             encoded, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
@@ -79,14 +83,19 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        chat: bool = False,
     ) -> Iterator[dict[int, int]]:
         """For each step, the new token of every prompt that has not ended, by its index."""
         if operator.index(max_new_tokens) < 0:
             raise UserError(f"max_new_tokens is {max_new_tokens}, but must be 0 or more")
         sampling = checked_sampling(temperature, top_k, top_p, seed)
-        return self._model.generate(self._encode(prompts), max_new_tokens, sampling)
+        return self._model.generate(self._encode(prompts, chat), max_new_tokens, sampling)
 
-    def _encode(self, prompts: str | Sequence[Prompt]) -> list[list[int]]:
+    @cached_property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(find_model(self._name, _logger.info, chat=True))
+
+    def _encode(self, prompts: str | Sequence[Prompt], chat: bool) -> list[list[int]]:
         batch = [prompts] if isinstance(prompts, str) else list(prompts)
         if any(
             isinstance(each, bytes | bytearray) or not isinstance(each, Iterable) for each in batch
@@ -94,8 +103,13 @@ class Model:
             raise UserError(
                 "prompts must be a string, or a list of strings or of lists of token ids"
             )
+        if chat and not all(isinstance(each, str) for each in batch):
+            raise UserError("with chat, each prompt must be a string")
+        template = self._chat if chat else None
         encoded = [
-            self._tokenizer.encode(each) if isinstance(each, str) else [*map(operator.index, each)]
+            self._tokenizer.encode(each, template)
+            if isinstance(each, str)
+            else [*map(operator.index, each)]
             for each in batch
         ]
         check_prompts(encoded, self._model.manifest)

@@ -1,12 +1,13 @@
 """The folder that `ropewalk compile` writes. docs/models.md describes the format."""
 
+import fcntl
 import json
 import os
 import platform
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ from ropewalk._models.errors import UserError, read_json_object
 from ropewalk._models.parameters import Array, numpy_dtype
 from ropewalk._models.settings import Settings
 from ropewalk._models.target import DTYPES, missing_cpu_features
-from ropewalk._models.tokenizer_files import TOKENIZER
 
 FORMAT_VERSION = 1
 MANIFEST = "ropewalk-model.json"
@@ -54,42 +54,58 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"{folder} is not empty and holds no compiled model; choose another folder")
 
 
+@contextmanager
+def locked_destination(folder: Path) -> Iterator[None]:
+    """Keeps other processes from compiling into `folder`. A failure leaves no new folder behind."""
+    check_destination(folder)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another `ropewalk compile` is writing {folder}; wait, or choose another folder"
+            ) from None
+        try:
+            yield
+        except BaseException:
+            if is_new:
+                with suppress(OSError):
+                    folder.rmdir()
+            raise
+
+
 def write_artifact(
     folder: Path,
     manifest: Manifest,
     library: Path,
     parameters: Iterable[tuple[str, Array]],
-    tokenizer: str,
+    texts: dict[str, str],
 ) -> None:
-    """An earlier model in `folder` stays whole until every file of the new one is written."""
-    check_destination(folder)
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as scratch:
-            staging = Path(scratch)
-            shutil.copyfile(library, staging / LIBRARY)
-            (staging / TOKENIZER).write_text(tokenizer, "utf-8")
-            record = {
-                "format_version": FORMAT_VERSION,
-                **asdict(manifest),
-                "machine": platform.machine(),
-                "tvm_version": tvm.__version__,
-                "library_sha256": digest(library),
-                "parameters": _write_weights(staging, parameters),
-            }
-            (staging / MANIFEST).write_text(json.dumps(record, indent=1) + "\n")
-            for stale in [folder / MANIFEST, *folder.glob("weights-[0-9][0-9][0-9][0-9].bin")]:
-                stale.unlink(missing_ok=True)
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
-                path.replace(folder / path.name)
-        for leftover in folder.glob(f"{_STAGING_PREFIX}*"):  # Of a run that was killed.
-            shutil.rmtree(leftover, ignore_errors=True)
-    except BaseException:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
+    """An earlier model in the locked `folder` stays whole until the new one's files are written."""
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as scratch:
+        staging = Path(scratch)
+        shutil.copyfile(library, staging / LIBRARY)
+        for name, text in texts.items():
+            (staging / name).write_text(text, "utf-8")
+        record = {
+            "format_version": FORMAT_VERSION,
+            **asdict(manifest),
+            "machine": platform.machine(),
+            "tvm_version": tvm.__version__,
+            "library_sha256": digest(library),
+            "parameters": _write_weights(staging, parameters),
+        }
+        (staging / MANIFEST).write_text(json.dumps(record, indent=1) + "\n")
+        for stale in [folder / MANIFEST, *folder.glob("weights-[0-9][0-9][0-9][0-9].bin")]:
+            stale.unlink(missing_ok=True)
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
+            path.replace(folder / path.name)
+    for leftover in folder.glob(f"{_STAGING_PREFIX}*"):  # Of a run that was killed.
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _write_weights(folder: Path, parameters: Iterable[tuple[str, Array]]) -> list[str]:

@@ -1,5 +1,6 @@
 """Read a Hugging Face checkpoint's safetensors files as the decoder's parameters."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -114,6 +115,12 @@ class Checkpoint:
             raise UserError(f"{folder} has too few tensors for {self.config.num_layers} layers")
         self._settle_tied_embeddings()
         self._sources = {spec: self._find(spec) for spec in parameter_specs(self.config)}
+        if ignored := self.config.ignored_keys:
+            logging.getLogger("ropewalk.models").warning(
+                "Ignoring what transformers does not use for %s in config.json: %s",
+                self.config.family,
+                " ".join(", ".join(ignored).split()),
+            )
 
     def target(self, device: str, arch: str, dtype: str) -> Target:
         """A float32 CPU model keeps 16-bit matrices as they are: exact, and half the reads."""

@@ -12,6 +12,7 @@ import tvm_ffi
 
 from ropewalk import _library
 from ropewalk._models.artifact import check_destination, is_artifact
+from ropewalk._models.chat import ChatTemplate
 from ropewalk._models.compile_cache import cache_folder, has_compiler
 from ropewalk._models.devices import limited_threads, open_device
 from ropewalk._models.errors import UserError
@@ -33,8 +34,20 @@ def _report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def _standard_input() -> str:
+    """Without its last line's end, which `echo` and editors add."""
+    if sys.stdin is None:
+        raise UserError("the prompt is -, but standard input is closed")
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    return text.removesuffix("\n").removesuffix("\r")
+
+
 def _generate(arguments: Namespace) -> None:
     texts: list[str] = arguments.prompts
+    if texts.count("-") > 1:
+        raise UserError("only one prompt can be -, which is standard input")
+    if "-" in texts:
+        texts[texts.index("-")] = _standard_input()
     if "" in texts:
         name = "the prompt" if len(texts) == 1 else f"prompt {texts.index('') + 1}"
         raise UserError(f"{name} is empty")
@@ -43,10 +56,11 @@ def _generate(arguments: Namespace) -> None:
     )
     if arguments.device:
         open_device(arguments.device)
-    folder = find_model(arguments.model, _report)
+    folder = find_model(arguments.model, _report, arguments.chat)
     source = open_source(folder, arguments.device, arguments.dtype)
     tokenizer = Tokenizer(folder)
-    prompts = [tokenizer.encode(text) for text in texts]
+    chat = ChatTemplate(folder) if arguments.chat else None
+    prompts = [tokenizer.encode(text, chat) for text in texts]
     check_prompts(prompts, source.manifest)
     with limited_threads():
         _run_batch(source.load(_report), tokenizer, prompts, sampling, arguments)
@@ -59,11 +73,11 @@ def _run_batch(
     sampling: Sampling,
     arguments: Namespace,
 ) -> None:
-    texts: list[str] = arguments.prompts
+    echoes = ["" if arguments.chat else text for text in arguments.prompts]
     outputs: list[list[int]] = [[] for _ in prompts]
     shown = ""  # The first prompt streams; the others follow when the batch ends.
     if not arguments.json:
-        print(texts[0], end="", flush=True)
+        print(echoes[0], end="", flush=True)
     times = [time.perf_counter()]
     for tokens in model.generate(prompts, arguments.max_new_tokens, sampling):
         times.append(time.perf_counter())
@@ -80,12 +94,16 @@ def _run_batch(
         if arguments.json:
             print(json.dumps({"text": text, "token_ids": output}), flush=True)
         else:
-            print(f"\n{texts[index]}{text}" if index else text[len(shown) :], flush=True)
+            print(f"\n{echoes[index]}{text}" if index else text[len(shown) :], flush=True)
         if (
             len(output) < arguments.max_new_tokens
             and output[-1] not in model.manifest.eos_token_ids
         ):
             _report(f"Stopped at the model's context of {model.manifest.context_length} tokens")
+    if not arguments.chat and any(
+        new and new[0] in model.manifest.eos_token_ids for new in outputs
+    ):
+        _report("The model ended its text at once. If it is an instruct model, try --chat")
 
     rates = []
     if len(times) > 1:

@@ -37,8 +37,7 @@ def compiled_library(
     """Give the library's path, which holds until the block ends."""
     key = _key(config, target)
     for entry in cache_folder().glob(f"{key}-*.so"):
-        # Loading a damaged library can crash the process.
-        if entry.stem == f"{key}-{digest(entry)}":
+        if _is_whole(entry):
             yield entry
             return
     if not has_compiler():
@@ -59,6 +58,14 @@ def compiled_library(
         except OSError as error:
             report(f"Cannot keep the compiled model in {cache_folder()}: {error.strerror}")
         yield library
+
+
+def _is_whole(entry: Path) -> bool:
+    """Loading a damaged library can crash the process."""
+    try:
+        return entry.stem.endswith(f"-{digest(entry)}")
+    except UserError:  # It cannot be read.
+        return False
 
 
 def _key(config: DecoderConfig, target: Target) -> str:

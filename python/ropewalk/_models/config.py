@@ -1,7 +1,7 @@
 """Turn the config.json of each supported family into one description of a decoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,23 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+
+# What transformers acts on whatever the family, when it loads weights or builds masks and caches.
+COMMON_KEYS = frozenset(
+    {
+        "attention_chunk_size",
+        "fusion_config",
+        "is_causal",
+        "is_encoder_decoder",
+        "kv_sharing_modes",
+        "layer_types",
+        "num_kv_shared_layers",
+        "per_layer_config",
+        "quantization_config",
+        "sliding_window",
+        "transformers_weights",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,7 @@ class DecoderConfig:
     logit_scale: float = 1.0
     window: int = 0
     sliding_layers: tuple[int, ...] = ()
+    ignored_keys: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def sm_scale(self, layer: int) -> float:
         scale = self.head_dim**-0.5 if self.scale_by_head_dim else 1.0
@@ -65,7 +83,7 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
     family = _family(settings)
     config = _FAMILIES[family][1](settings)
     _accept_restatements(settings, config)
-    settings.refuse_unread()
+    settings.finish(COMMON_KEYS)
     if config.num_heads % config.num_kv_heads:
         raise settings.error(
             f"num_attention_heads ({config.num_heads}) must be a multiple of "
@@ -75,7 +93,7 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
         raise settings.error(
             f"the head size (head_dim) is {config.head_dim}, but must be a multiple of 8 up to 256"
         )
-    return config
+    return replace(config, ignored_keys=tuple(settings.ignored))
 
 
 def _accept_restatements(settings: Settings, config: DecoderConfig) -> None:
@@ -138,6 +156,8 @@ def _activation(settings: Settings, key: str, default: str) -> str:
 
 
 def _gpt2(settings: Settings) -> DecoderConfig:
+    if settings.flag("add_cross_attention", False):
+        raise settings.error("not implemented: add_cross_attention = true")
     hidden_size = settings.size("n_embd", "hidden_size", default=768)
     num_heads = settings.size("n_head", "num_attention_heads", default=12)
     return DecoderConfig(
@@ -262,10 +282,11 @@ def _gpt_neox(settings: Settings) -> DecoderConfig:
         activation="gelu",
         rope=partial(read_rope, neox=True),
     )
-    if config.num_kv_heads != config.num_heads:
-        raise settings.error("num_key_value_heads is not implemented for gpt_neox")
+    if config.head_dim * config.num_heads != config.hidden_size:
+        raise settings.error("head_dim is not implemented for gpt_neox")
     return replace(
         config,
+        num_kv_heads=config.num_heads,
         norm_bias=True,
         qkv_bias=attention_bias,
         output_bias=attention_bias,

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-INSTALL_EXTRA = "run: pip install huggingface_hub safetensors 'tokenizers<1'"
+INSTALL_EXTRA = "run: pip install huggingface_hub jinja2 safetensors 'tokenizers<1'"
 
 
 class UserError(Exception):

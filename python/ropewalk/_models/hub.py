@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ropewalk._models.chat import CHAT_FILES, has_chat_template
 from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from ropewalk._models.config import read_config
 from ropewalk._models.errors import UserError, import_extra
@@ -15,7 +16,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, TOKENIZER]
 
 
-def find_model(name: str, report: Callable[[str], None]) -> Path:
+def find_model(name: str, report: Callable[[str], None], chat: bool = False) -> Path:
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
@@ -28,7 +29,11 @@ def find_model(name: str, report: Callable[[str], None]) -> Path:
     if not sys.stderr.isatty():  # snapshot_download would draw its bar into a log too
         import_extra("huggingface_hub.utils").disable_progress_bars()
     try:
-        return _finished_download(name) or _download(name, report)
+        folder = _finished_download(name)
+        # Earlier releases did not download the template.
+        if folder and (not chat or has_chat_template(folder)):
+            return folder
+        return _download(name, report)
     except UserError:
         raise
     except Exception as error:  # Which HTTP library raises depends on the hub's version.
@@ -54,14 +59,15 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     if "config.json" not in files:
         raise UserError(f"{name} is neither a folder nor a Hugging Face model with a config.json")
     small = _SMALL_FILES if TOKENIZER in files else [*_SMALL_FILES, *GPT2_FILES, *GPT2_SETTINGS]
-    folder = Path(hub.snapshot_download(name, allow_patterns=small))
+    folder = Path(hub.snapshot_download(name, allow_patterns=[*small, *CHAT_FILES]))
     read_config(folder / "config.json")
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no {TOKENIZER}")
     if files.isdisjoint([SINGLE_FILE, INDEX_FILE]):
         raise UserError(f"{name} has no weights in safetensors format")
-    report(f"Downloading the weights of {name}")
     weights = [SINGLE_FILE] if SINGLE_FILE in files else [p.name for p in weight_files(folder)]
+    if not all((folder / file).exists() for file in weights):
+        report(f"Downloading the weights of {name}")
     return Path(hub.snapshot_download(name, allow_patterns=weights, revision=folder.name))
 
 

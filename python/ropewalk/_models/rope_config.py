@@ -17,6 +17,14 @@ _SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     ),
 }
+# What has an effect under another type or in another family, and so is no mere note.
+_MEANINGFUL = frozenset(
+    {
+        *(key for required, optional in _SCALINGS.values() for key in required + optional),
+        *("short_factor", "long_factor", "short_mscale", "long_mscale", "alpha"),
+        *("llama_4_scaling_beta", "apply_yarn_scaling", "full_attention", "sliding_attention"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ def read_rope(
     original = inner.size("original_max_position_embeddings", default=context)
     original = settings.size("original_max_position_embeddings", default=original)
     scaling = _scaling(inner, rotary_dim, original, context)
-    inner.refuse_unread()
+    inner.finish(_MEANINGFUL)
     if scaling.get("rope_type") == "yarn":
         context = max(context, min(int(original * min(scaling["factor"], 2**31)), 2**31 - 1))
     if scaling.get("rope_type") == "longrope":
@@ -118,7 +126,5 @@ def _scaling(inner: Settings, rotary_dim: int, original: int, context: int) -> d
         raise inner.error("high_freq_factor must be at least low_freq_factor")
     if kind == "yarn":
         scaling["truncate"] = inner.flag("truncate", True)
-        for key in ("extrapolation_factor", "attn_factor"):  # Of the YaRN authors' own code.
-            inner.accept(key, 1)
     # Dynamic scaling starts beyond max_position_embeddings, where our context ends.
     return {} if kind in ("default", "dynamic") else scaling

@@ -10,7 +10,7 @@ from ropewalk._models.errors import UserError
 
 _LARGEST_SIZE = 2**31 - 1
 
-# Keys that cannot change the logits of a causal language model at inference.
+# Keys that plainly cannot change the logits at inference, and so deserve no warning.
 _INERT = re.compile(
     r"""
     # provenance and storage
@@ -71,12 +71,15 @@ class Settings:
         self._values = values
         self._source = source
         self._unread = {key for key, value in values.items() if value is not None}
+        self.ignored: list[str] = []
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self._source}: {message}")
 
     def nested(self, values: dict[str, Any], name: str) -> "Settings":
-        return Settings(values, f"{self._source}: {name}")
+        inner = Settings(values, f"{self._source}: {name}")
+        inner.ignored = self.ignored
+        return inner
 
     def mentions(self, key: str) -> bool:
         """Whether the key is there at all, if only as null."""
@@ -149,18 +152,17 @@ class Settings:
             raise self._wrong([key], "a token id or a list of them")
         return tuple(int(item) for item in ids)
 
-    def refuse_unread(self) -> None:
-        """Fail on a setting that might matter and that nobody took."""
-        unknown = [
-            self._show(key)
+    def finish(self, refused: Collection[str]) -> None:
+        """Fail on a key of `refused` that nobody took, and add the other such keys to `ignored`."""
+        left = [
+            key
             for key in sorted(self._unread)
             if not _INERT.fullmatch(key)
             and not (key in _ACCEPTED_WHEN_OFF and not self._values[key])
         ]
-        if unknown:
-            raise self.error(
-                f"not implemented: {', '.join(unknown)} (delete a key only if it has no effect)"
-            )
+        if wrong := [self._show(key) for key in left if key in refused]:
+            raise self.error(f"not implemented: {', '.join(wrong)}")
+        self.ignored += [key for key in left if key not in self.ignored]
 
     def _show(self, key: str) -> str:
         text = json.dumps(self._values[key])

@@ -1,16 +1,24 @@
 """What MODEL names, a checkpoint or a compiled folder, on its way to becoming a `Model`."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
-from ropewalk._models.artifact import Artifact, Manifest, is_artifact, write_artifact
+from ropewalk._models.artifact import (
+    Artifact,
+    Manifest,
+    is_artifact,
+    locked_destination,
+    write_artifact,
+)
+from ropewalk._models.chat import TOKENIZER_CONFIG, read_chat_settings
 from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.compile_cache import compiled_library
 from ropewalk._models.devices import native_arch
 from ropewalk._models.errors import UserError
 from ropewalk._models.model import Model
 from ropewalk._models.target import default_dtype
-from ropewalk._models.tokenizer_files import read_tokenizer
+from ropewalk._models.tokenizer_files import TOKENIZER, read_tokenizer
 
 Report = Callable[[str], None]
 
@@ -37,10 +45,17 @@ class CheckpointSource:
             return Model(self.manifest, library, self._checkpoint.parameters(self._target))
 
     def export(self, folder: Path, report: Report) -> None:
-        tokenizer = read_tokenizer(self._checkpoint.folder).to_str()
-        with compiled_library(self._checkpoint.config, self._target, report) as library:
-            parameters = self._checkpoint.parameters(self._target)
-            write_artifact(folder, self.manifest, library, parameters, tokenizer)
+        checkpoint = self._checkpoint
+        texts = {
+            TOKENIZER: read_tokenizer(checkpoint.folder).to_str(),
+            TOKENIZER_CONFIG: json.dumps(read_chat_settings(checkpoint.folder)),
+        }
+        with (
+            locked_destination(folder),
+            compiled_library(checkpoint.config, self._target, report) as library,
+        ):
+            parameters = checkpoint.parameters(self._target)
+            write_artifact(folder, self.manifest, library, parameters, texts)
 
 
 class ArtifactSource:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ropewalk._models.chat import ChatTemplate
 from ropewalk._models.errors import UserError
 from ropewalk._models.tokenizer_files import read_tokenizer
 
@@ -13,13 +14,22 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = read_tokenizer(folder)
 
-    def encode(self, text: str) -> list[int]:
-        """The tokens of the text as typed, after any start token that the tokenizer adds."""
+    def encode(self, text: str, chat: ChatTemplate | None = None) -> list[int]:
+        """The tokens of the text after the tokenizer's start token, or of the text in a chat."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"the prompt is not valid UTF-8 at character {error.start}") from error
-        return list(self._tokenizer.encode(text).ids) if text else []
+        if not text:
+            return []
+        if chat:  # The template writes its own special tokens.
+            return list(self._tokenizer.encode(chat.render(text), add_special_tokens=False).ids)
+        encoding = self._tokenizer.encode(text)
+        tokens, is_added = encoding.ids, encoding.special_tokens_mask
+        # An end token that the tokenizer appends would make the model start another text.
+        while tokens and is_added[len(tokens) - 1]:
+            tokens.pop()
+        return list(tokens)
 
     def continuation(self, prompt: Sequence[int], new: Sequence[int]) -> str:
         """What `new` adds to the text. Alone, some tokenizers would drop its leading space."""

@@ -1,5 +1,6 @@
 """`ropewalk generate`, `compile` and `info`, and the one line that each failure gives."""
 
+import io
 import json
 import os
 import shutil
@@ -10,13 +11,13 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import checkpoints
 import ropewalk
 from ropewalk import _library
 from ropewalk._cli import main
-from ropewalk._models import target, text
+from ropewalk._models import artifact, target, text
 
 pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("compile_cache")]
 
@@ -151,6 +152,76 @@ def test_flags_may_stand_between_prompts(compiled, run):
     assert run("generate", compiled, "a", "--json", "b", "--", "-c").out == together
 
 
+@pytest.mark.parametrize("typed", [PROMPT, f"{PROMPT}\n", f"\ufeff{PROMPT}\r\n"])
+def test_a_dash_is_standard_input(typed, compiled, run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode()), "ascii"))
+    assert run("generate", compiled, "a", "-").out == run("generate", compiled, "a", PROMPT).out
+
+
+@pytest.mark.parametrize(
+    ("typed", "naming"), [(b"\n", "is empty"), (b"a\xff", "not valid UTF-8"), (None, "is closed")]
+)
+def test_bad_standard_input(typed, naming, compiled, refused, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", typed and io.TextIOWrapper(io.BytesIO(typed)))
+    refused("generate", compiled, "-", naming=naming)
+
+
+@pytest.mark.parametrize(
+    ("redirection", "error"),
+    [("2>&-", None), (">&-", "standard output is closed"), (">/dev/full", "No space left")],
+)
+def test_closed_or_full_streams(redirection, error, compiled):
+    script = "import sys; sys.modules['torch'] = None; from ropewalk._cli import main; exit(main())"
+    command = [sys.executable, "-c", script, "generate", compiled, "a", "--json"]
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *command], capture_output=True, text=True
+    )
+    assert done.returncode == bool(error)
+    if error:
+        (line,) = done.stderr.splitlines()
+        assert error in line
+    else:
+        assert len(json.loads(done.stdout)["token_ids"]) == 32
+
+
+def test_an_end_token_that_the_tokenizer_appends_is_dropped(checkpoint):
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    plain = tokenizer.encode("ab").ids
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 256), ("</s>", 257)]
+    )
+    tokenizer.save(str(checkpoint / "tokenizer.json"))
+    assert text.Tokenizer(checkpoint).encode("ab") == [256, *plain]
+    assert text.Tokenizer(checkpoint).encode("ab</s>") == [256, *plain, 257]
+
+
+def test_chat(checkpoint, compiled, run, refused):
+    refused("generate", compiled, "a", "--chat", naming="has no chat template")
+    (checkpoint / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    run("compile", checkpoint, "-o", compiled)
+    answer = json.loads(run("generate", checkpoint, "Q: why A:", "--json").out)
+    for folder in (checkpoint, compiled):
+        assert run("generate", folder, "why", "--chat").out == answer["text"] + "\n"
+    (completion,) = ropewalk.models.Model(compiled).generate("why", chat=True)
+    assert completion.token_ids == answer["token_ids"]
+
+
+def test_a_text_that_ends_at_once_gets_a_hint(checkpoint, run):
+    assert "--chat" not in run("generate", checkpoint, "a").err
+    (first,) = expected_tokens(checkpoint, "a", 1)
+    checkpoints.edit_json(checkpoint / "generation_config.json", eos_token_id=first)
+    assert "try --chat" in run("generate", checkpoint, "a").err
+
+
+def test_keys_that_transformers_never_reads_get_one_warning(checkpoint, run, caplog):
+    before = run("generate", checkpoint, "a").out
+    checkpoints.edit_json(checkpoint / "config.json", n_vocab=259, line_by_line=True)
+    assert run("generate", checkpoint, "a").out == before
+    (warning,) = caplog.messages
+    assert warning.endswith(": line_by_line, n_vocab")
+
+
 def test_no_new_tokens(compiled, run):
     output = run("generate", compiled, "a", "--json", "--max-new-tokens", 0)
     assert json.loads(output.out) == {"text": "", "token_ids": []}
@@ -207,6 +278,7 @@ def test_no_silent_fallback_from_cuda(checkpoint):
         ([""], "the prompt is empty"),
         (["a", ""], "prompt 2 is empty"),
         (["x" * 161], "161 tokens, beyond the model's context of 160"),
+        (["-", "-"], "only one prompt can be -"),
         (["\udcff"], "not valid UTF-8"),
         (["a", "--max-new-tokens", "-1"], "--max-new-tokens"),
         (["a", "--dtype", "int8"], "--dtype"),
@@ -254,7 +326,7 @@ def test_missing_or_truncated_file(kind, pattern, damage, request, refused):
     ("changes", "naming"),
     [
         ({"model_type": "t5"}, "unknown architecture 't5'"),
-        ({"alibi": True}, "not implemented: alibi"),
+        ({"is_causal": False}, "not implemented: is_causal"),
         ({"n_layer": 4}, "lack h.3.ln_1.weight"),
         ({"n_inner": 128}, "has shape [96, 136], but config.json calls for [96, 128]"),
     ],
@@ -327,6 +399,18 @@ def test_failed_compile_keeps_the_earlier_model(checkpoint, compiled, run, monke
     assert contents() == before
 
 
+def test_two_compiles_into_one_folder(checkpoint, tmp_path, run, refused, monkeypatch):
+    command, write = ("compile", checkpoint, "-o", tmp_path / "new"), artifact._write_weights
+
+    def write_beside_another(*arguments):
+        refused(*command, naming="another `ropewalk compile` is writing")
+        return write(*arguments)
+
+    monkeypatch.setattr(artifact, "_write_weights", write_beside_another)
+    run(*command)
+    assert run("generate", tmp_path / "new", "a").out == run("generate", checkpoint, "a").out
+
+
 def test_interrupt_inside_the_compiler(checkpoint, tmp_path, capfd, monkeypatch):
     def interrupt(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -357,7 +441,12 @@ def test_compile_cache_survives_a_kill_and_damage(checkpoint, tmp_path, run, mon
     entry.write_bytes(content[:1000])
     third = run("generate", checkpoint, "a")
     assert "Compiling" in third.err
-    assert first.out == second.out == third.out
+    for entry in list(cache.iterdir()):
+        entry.unlink()
+        entry.mkdir()  # Unlike a file without permissions, this stops root too.
+    fourth = run("generate", checkpoint, "a")
+    assert "Compiling" in fourth.err
+    assert first.out == second.out == third.out == fourth.out
 
 
 @pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs the CUDA toolkit")

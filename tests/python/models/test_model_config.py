@@ -77,7 +77,29 @@ def test_old_and_new_keys_mean_the_same(base, old, new):
     ],
 )
 def test_what_changes_nothing_is_accepted(extra):
-    assert parse_config({**LLAMA, **extra}) == parse_config(LLAMA)
+    config = parse_config({**LLAMA, **extra})
+    assert config == parse_config(LLAMA)
+    assert config.ignored_keys == ()
+
+
+@pytest.mark.parametrize(
+    ("values", "extra"),
+    [
+        (QWEN2, {"dual_chunk_attention_config": {"chunk_size": 8}}),
+        (GPT2, {"line_by_line": True, "n_vocab": 50257, "num_key_value_heads": 1}),
+        (LLAMA, {"attn_logit_softcapping": 50.0, "bias": True, "rope_interleaved": True}),
+    ],
+)
+def test_what_transformers_does_not_read_is_named_and_ignored(values, extra):
+    config = parse_config(values | extra)
+    assert config == parse_config(values)
+    assert config.ignored_keys == tuple(extra)
+
+
+def test_an_unknown_key_of_the_rope_is_named_and_ignored():
+    config = parse_config({**LLAMA, "rope_scaling": LINEAR | {"attn_factor": 0.9}})
+    assert config == parse_config({**LLAMA, "rope_scaling": LINEAR})
+    assert config.ignored_keys == ("attn_factor",)
 
 
 @pytest.mark.parametrize("values", [GPT2, LLAMA, MISTRAL, QWEN2, NEOX, COHERE], ids=str)
@@ -131,9 +153,9 @@ def test_yarn_extends_the_context():
         ({"model_type": ["llama"]}, "unknown architecture"),
         ({**LLAMA, "architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({**LLAMA, "quantization_config": {"bits": 4}}, "quantization_config"),
-        ({**LLAMA, "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({**LLAMA, "attention_chunk_size": 64}, "attention_chunk_size"),
+        ({**LLAMA, "per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({**LLAMA, "sliding_window": 128}, "sliding_window"),
-        ({**LLAMA, "rope_interleaved": True}, "rope_interleaved"),
         ({**LLAMA, "hidden_act": "mish"}, 'hidden_act = "mish"'),
         ({**LLAMA, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({**LLAMA, "rope_scaling": {"rope_type": "longrope"}}, "long_factor is missing"),
@@ -141,7 +163,6 @@ def test_yarn_extends_the_context():
         ({**LLAMA, "rope_scaling": {**LONGROPE, "long_mscale": 1.2}}, "long_mscale"),
         ({**LLAMA, "rope_scaling": {"rope_type": "proportional"}}, "proportional"),
         ({**LLAMA, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
-        ({**LLAMA, "rope_scaling": {**LINEAR, "mrope_section": [1]}}, "mrope_section"),
         ({**LLAMA, "rope_scaling": {"factor": 2.0}}, "factor"),
         ({**LLAMA, "rope_scaling": {**LINEAR, "type": "yarn"}}, "rope_type"),
         ({**LLAMA, "rope_scaling": "linear"}, "rope_scaling"),
@@ -155,14 +176,9 @@ def test_yarn_extends_the_context():
         ({**LLAMA, "tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({**LLAMA, "layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ({**MISTRAL, "layer_types": ["full_attention"] * 3}, "layer_types"),
-        ({**LLAMA, "output_multiplier_scale": 0.5}, "output_multiplier_scale"),
         ({**LLAMA, "is_causal": False}, "is_causal"),
-        ({**LLAMA, "bias": True}, "bias"),
-        ({**LLAMA, "embedding_multiplier": 12, "num_local_experts": 8}, "multiplier.*experts"),
-        ({**GPT2, "num_key_value_heads": 1}, "num_key_value_heads"),
         ({**QWEN2, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({**NEOX, "rotary_pct": 0.4}, "rotary_pct"),
-        ({**QWEN2, "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ({**GPT2, "add_cross_attention": True}, "add_cross_attention"),
         ({**GPT2, "n_embd": 768, "hidden_size": 512}, "contradicts"),
     ],
