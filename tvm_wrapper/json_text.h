@@ -1,7 +1,8 @@
-// JSON from a caller.
+// JSON from a caller, and for one.
 #pragma once
 
 #include <tvm/ffi/extra/json.h>
+#include <tvm/ffi/function.h>
 
 #include <algorithm>
 #include <string_view>
@@ -18,6 +19,12 @@ inline tvm::ffi::Any ParseJson(std::string_view text, tvm::ffi::String* problem)
     return nullptr;
   }
   return tvm::ffi::json::Parse(tvm::ffi::String(text.data(), text.size()), problem);
+}
+
+// Not json::Stringify, whose C++ symbol differs between the releases of tvm-ffi that we load under.
+inline tvm::ffi::String JsonText(const tvm::ffi::Any& value) {
+  const auto stringify = tvm::ffi::Function::GetGlobalRequired("ffi.json.Stringify");
+  return stringify(value, /*indent=*/nullptr).cast<tvm::ffi::String>();
 }
 
 }  // namespace ropewalk

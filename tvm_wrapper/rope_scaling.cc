@@ -110,7 +110,7 @@ class ScalingDict {
  private:
   static std::string Show(const ffi::Any& value) {
     constexpr size_t kLongest = 60;
-    const std::string text = ffi::json::Stringify(value);
+    const std::string text = JsonText(value);
     return text.size() <= kLongest ? text : "a long " + value.GetTypeKey();
   }
 

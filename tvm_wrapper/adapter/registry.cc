@@ -2,6 +2,8 @@
 
 #include <tvm/ffi/extra/json.h>
 
+#include "tvm_wrapper/json_text.h"
+
 namespace ropewalk::adapter {
 
 namespace ffi = tvm::ffi;
@@ -9,7 +11,7 @@ namespace ffi = tvm::ffi;
 void RegisterGlobal(std::string_view name, std::string_view signature, ffi::Function function) {
   if (ffi::Function::GetGlobal(name)) return;
   const ffi::String text(signature.data(), signature.size());
-  const ffi::String metadata = ffi::json::Stringify(ffi::json::Object{{"signature", text}});
+  const ffi::String metadata = JsonText(ffi::json::Object{{"signature", text}});
   TVMFFIMethodInfo info{};
   info.name = {name.data(), name.size()};
   info.doc = {signature.data(), signature.size()};

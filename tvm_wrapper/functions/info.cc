@@ -5,6 +5,7 @@
 #include "tvm_wrapper/adapter/match.h"
 #include "tvm_wrapper/adapter/refusals.h"
 #include "tvm_wrapper/adapter/registry.h"
+#include "tvm_wrapper/json_text.h"
 
 namespace ropewalk {
 namespace {
@@ -22,7 +23,7 @@ ffi::String Info() {
                           {"devices", devices},
                           {"problem", info.cuda.problem},
                           {"scratch_bytes", static_cast<int64_t>(info.scratch_bytes)}};
-  return json::Stringify(json::Object{{"version", info.version}, {"cpu", cpu}, {"cuda", cuda}});
+  return JsonText(json::Object{{"version", info.version}, {"cpu", cpu}, {"cuda", cuda}});
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {

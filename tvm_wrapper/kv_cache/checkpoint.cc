@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "ropewalk/ops/refuse.h"
+#include "tvm_wrapper/json_text.h"
 #include "tvm_wrapper/kv_cache/paged_cache.h"
 
 namespace ropewalk::kv_cache {
@@ -132,8 +133,8 @@ void RequireSame(const ffi::Any& given, const ffi::Any& expected, const std::str
     RequireSame(std::ssize(items), std::ssize(*list), "length of " + field);
     for (size_t i = 0; i < items.size(); ++i) RequireSame(items[i], (*list)[i], field);
   } else if (number ? given.try_cast<double>() != number : !ffi::AnyEqual()(given, expected)) {
-    Refuse("the checkpoint's ", field, " is ", json::Stringify(given), ", expected this cache's ",
-           json::Stringify(expected));
+    Refuse("the checkpoint's ", field, " is ", JsonText(given), ", expected this cache's ",
+           JsonText(expected));
   }
 }
 
@@ -165,7 +166,7 @@ std::string PagedCache::CheckpointMetadata(int64_t id) {
   metadata.Set("num_total_pages", table_.Capacity());
   metadata.Set("prefill_chunk_size", settings_.sizes.prefill_chunk_size);
   metadata.Set(kKeysField, KeysHash(settings_));
-  return json::Stringify(metadata);
+  return JsonText(metadata);
 }
 
 void PagedCache::PrepareImport(int64_t id, std::string_view text) {
@@ -207,7 +208,7 @@ void PagedCache::CopyPages(const cache::Sequence& sequence, int64_t layer,
   if (!tensor.defined() || tensor.dtype() != DataTypeOf(pool.dtype) ||
       !std::ranges::equal(tensor.shape(), shape) || !tensor.IsContiguous()) {
     Refuse("the pages are another tensor, expected dense ", StoredType(*this), " of shape ",
-           json::Stringify(json::Array(shape.begin(), shape.end())));
+           JsonText(json::Array(shape.begin(), shape.end())));
   }
   FollowStream();
   ops::Device device = device_;

@@ -102,7 +102,7 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
   }
   layer.rope_theta = reader.Positive("rope_theta").value_or(1e4);
   const auto rotary_dim = reader.OptionalCount("rotary_dim", kMaxRotaryDim);
-  const std::string scaling = json::Stringify(ScalingOf(reader, layer));
+  const std::string scaling = JsonText(ScalingOf(reader, layer));
   if (layer.rope_mode == RopeMode::kNone) return;
   layer.frequencies = FixedFrequenciesFor(
       {.scaling = scaling,
@@ -213,7 +213,7 @@ Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
     reader.ReadLayer(i, overrides[i], [&] {
       s.layers.push_back(ReadLayer(reader, s, shared, kinds[i] == "mha_sliding"));
     });
-    s.layers_differ |= json::Stringify(overrides[i]) != json::Stringify(overrides[0]);
+    s.layers_differ |= JsonText(overrides[i]) != JsonText(overrides[0]);
   }
   reader.RefuseUnknownKeys();
   if (s.sizes.support_sliding_window) PrepareForWindows(s);

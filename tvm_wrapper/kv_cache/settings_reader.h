@@ -121,7 +121,7 @@ class SettingsReader {
     }
   };
 
-  static std::string Show(const Any& value) { return tvm::ffi::json::Stringify(value); }
+  static std::string Show(const Any& value) { return JsonText(value); }
 
   Level cache_, layer_;
 };
