@@ -1,4 +1,6 @@
 // ropewalk.linear, norm and gated_activation.
+#include <algorithm>
+
 #include "ropewalk/ops/run.h"
 #include "tvm_wrapper/functions/matrices.h"
 
@@ -62,6 +64,14 @@ void SplitInHalves(LinearParams& p, const Call<kLinear>& call) {
       gate.bias ? call["bias"].Step(gate.bias, 0, half) : nullptr};
 }
 
+// A weight's number of rows may be dynamic, and so 0.
+void DropEmptyProjections(LinearParams& p) {
+  const auto is_empty = [](const Projection& projection) { return projection.out_features == 0; };
+  const Projection* end =
+      std::remove_if(p.projections, p.projections + p.num_projections, is_empty);
+  p.num_projections = Max<int>(1, end - p.projections);
+}
+
 void Linear(const Call<kLinear>& call, Input x, std::string_view norm, Input norm_weight,
             Input norm_bias, std::optional<double> eps, std::optional<double> weight_offset,
             Input weight, Input bias, Input weight1, Input bias1, Input weight2, Input bias2,
@@ -89,6 +99,8 @@ void Linear(const Call<kLinear>& call, Input x, std::string_view norm, Input nor
                  .out = MatrixLike(rows, "out", call["out"], out),
                  .constant_weights = constant_weights};
   if (gated && !weight1) SplitInHalves(p, call);
+  if (!gated) DropEmptyProjections(p);
+  if (call.Size("N") == 0 && p.OutFeatures() == 0) return;
   ops::Check(p, call.device());
   if (call.Size("N") != p.OutFeatures()) {
     ops::Refuse("out has ", call.Size("N"), " features, expected the ", p.OutFeatures(),

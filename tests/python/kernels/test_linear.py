@@ -148,6 +148,11 @@ def test_weights_that_fill_the_gpu(dtype, features, sizes):
         pytest.param(300, 520, (264, 8), {"residual": True}, marks=pytest.mark.sanitize),
         (512, 512, (4096, 1024, 1000), {"norm": "rms", "biases": (True, False, True)}),
         (500, 456, (2 * 14328,), {"biases": (True,), "activation": "silu", "gated": True}),
+        (512, 1096, (2048, 512, 504), {"biases": (True, False, True), "residual": True}),
+        (512, 1096, (3064,), {"activation": "gelu", "residual": True}),
+        (512, 264, (6136,), {"biases": (True,), "residual": True}),
+        (450, 2056, (2040,), {"biases": (True,), "residual": True}),
+        (512, 1024, (1528, 1528), {"activation": "silu", "gated": True}),
         (385, 1024, (8184, 8184), {"activation": "gelu_tanh", "gated": True}),
         (2047, 1032, (4088,), {"biases": (True,), "residual": True}),
         (4500, 64, (3000,), {"biases": (True,), "activation": "gelu"}),
@@ -295,6 +300,14 @@ def test_weights_may_change_between_calls(device):
     assert np.isfinite(to_numpy(Chain(device, "float16", 2).run())).all()
 
 
+def test_weights_without_rows(device):
+    x, weight, empty = (torch.ones(rows, 8, device=device) for rows in (2, 6, 0))
+    for weights, features in (([empty], 0), ([empty, weight], 6), ([weight, empty, weight], 12)):
+        out = zeros(2, features, device=device)
+        function("linear")(*linear_arguments(x=x, weights=weights, out=out))
+        assert out.tolist() == [[8.0] * features] * 2
+
+
 def zeros(*shape, device="cpu"):
     return torch.zeros(shape, device=device)
 
@@ -307,7 +320,6 @@ def zeros(*shape, device="cpu"):
         ({"residual": zeros(1, 3, 6)}, "residual has 3 rows"),
         ({"x": zeros(2, 3, 8)[:, :2], "out": zeros(4, 6)}, "x has .* evenly spaced rows"),
         ({"x": zeros(2, 0), "weights": [zeros(6, 0)]}, "input features K is 0"),
-        ({"weights": [zeros(6, 8), zeros(0, 8)]}, "rows of a weight is 0"),
         ({"weights": [zeros(3, 8), None, zeros(3, 8)]}, "weight1 is None"),
         ({"biases": [None, None, zeros(1)]}, "weight2 is None"),
         ({"weights": [zeros(13, 8)], "gated": True}, "an even number"),
