@@ -4,6 +4,7 @@ The memory is kept from step to step, since a GPU is slow to allocate it.
 """
 
 import ctypes
+import struct
 import time
 
 import numpy as np
@@ -30,7 +31,8 @@ class Upload:
             self._staged = tvm_ffi.from_dlpack(self._host)
             self._tensor = _view(self._storage, [len(values)])
         if values != self._values:
-            self._host[:] = self._values = values
+            self._values = values
+            struct.pack_into(f"{len(values)}i", self._host.data, 0, *values)  # Faster than NumPy.
             _copy(self._staged, self._tensor)
         return self._tensor
 

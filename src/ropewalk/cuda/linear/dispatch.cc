@@ -14,7 +14,7 @@ void Run(const LinearParams& params, Stream stream) {
     const int multiprocessors = PropertiesOf(stream.device).multiprocessors;
     const double split_k = linear::FewRowsClocks(params, multiprocessors);
     plan = linear::PlanManyRows(params, multiprocessors);
-    if (split_k < plan.clocks) plan = {0, split_k};
+    if (split_k < plan.clocks) plan = {.clocks = split_k};
     tries_vendor = linear::VendorClocks(params, multiprocessors) < plan.clocks;
   }
   const auto own = [&](const LinearParams& p) {

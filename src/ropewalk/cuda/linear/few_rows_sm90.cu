@@ -46,7 +46,6 @@ struct Job {
   int normed_start, signals_start;  // in shared memory
   int pace;                         // clocks between early loads
   int lead;                         // steps before the last at which the next kernel is triggered
-  ptx::CacheHint weight_hint;
 };
 
 struct Signals {
@@ -84,11 +83,12 @@ class Block {
     ptx::FenceAsyncProxy();
     __syncwarp();
     ptx::SyncNamed(2, kThreads);
+    // Weights are not read again soon, so they should not push other data out of L2.
     const auto load_weights = [&](int step, uint32_t stage) {
       if (Lane() >= 2) return;
       ptx::TmaLoad(base_ + stage * kStageBytes + Lane() * kHalfBytes, weights,
                    first_ + step * kDepth, tile_.FeatureOf(Lane()), signals_.pipeline.full[stage],
-                   job_.weight_hint);
+                   ptx::CacheHint::kEvictFirst);
     };
     const int early = p_.constant_weights ? min(job_.stages, steps_) : 0;
 #pragma unroll 1
@@ -120,7 +120,7 @@ class Block {
   }
 
   __device__ __forceinline__ void Consume() const {
-    if constexpr (kNorms) PrefetchNormWeights<T>(p_.norm, p_.in_features);
+    if constexpr (kNorms) PrefetchNormWeightsToL2<T>(p_.norm, p_.in_features);
     ptx::SyncNamed(2, kThreads);
     ptx::PdlWait();
     if (threadIdx.x == 0) signals_.inputs_ready.Arrive();
@@ -193,6 +193,7 @@ class Block {
   }
 
   __device__ __forceinline__ void Normalise() const {
+    PrefetchNormWeightsToL1<T>(p_.norm, p_.in_features);
     const RowNorm<T, kMaxNormRows, true> norm(p_.norm, p_.x, p_.num_rows, p_.in_features,
                                               signals_.norm_sums);
     norm.Apply(first_, first_ + steps_ * kDepth,
@@ -283,9 +284,6 @@ void LaunchRows(const LinearParams& p, Stream stream) {
   job.stages = Min((kSharedBytes - normed_bytes) / Instance::kStageBytes, job.split_steps);
   job.normed_start = Max(job.stages * Instance::kStageBytes, Instance::kSumsBytes);
   job.signals_start = Max(job.normed_start + normed_bytes, kLeastBlockBytes);
-  // Weights that only one block reads should not push other data out of L2.
-  job.weight_hint =
-      Tile::RowTiles(p) == 1 ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal;
   job.pace = 7 * Min(blocks, multiprocessors);  // a little over the speed of memory
   job.lead = Max(8, job.split_steps / 4);
   Kernel(FewRowsKernel<Instance>, stream, kThreads, job.signals_start + sizeof(Signals))

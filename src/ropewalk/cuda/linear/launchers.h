@@ -17,7 +17,7 @@ void LaunchFewRows(const LinearParams& p, Stream stream);
 
 // Hopper, for 16-bit types, without a norm.
 struct ManyRowsPlan {
-  int width = 0;             // weight rows of a tile
+  int rows = 0, width = 0;   // a tile's rows of x and of the weights
   double clocks = INFINITY;  // stays so if the kernel cannot serve
 };
 ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors);

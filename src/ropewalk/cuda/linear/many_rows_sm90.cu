@@ -2,8 +2,8 @@
 // an activation, and through PDL the gaps between kernels.
 //
 // It is the usual persistent, warp-specialised GEMM. One producer warp loads x and the weights by
-// TMA, and two consumer warpgroups each multiply 64 rows of x by the tile's weight rows. The two
-// blocks of a cluster take neighbouring rows and multicast a half of the weights each. The sums
+// TMA, and one or two consumer warpgroups each multiply 64 rows of x by the tile's weight rows. The
+// two blocks of a cluster take neighbouring rows and multicast a half of the weights each. The sums
 // start from the bias, and gate and up meet in the same thread.
 #include "ropewalk/cuda/linear/launchers.h"
 #include "ropewalk/cuda/linear/output_tile.cuh"
@@ -20,10 +20,7 @@
 namespace ropewalk::cuda::linear {
 namespace {
 
-constexpr int kRows = 128;  // of a block
 constexpr int kDepth = 64;  // input features of a stage
-constexpr int kConsumerWarps = 8;
-constexpr int kThreads = 128 + 32 * kConsumerWarps;
 constexpr int kClusterSize = 2;
 constexpr int kGroupRowTiles = 8;
 using Staging = Tile<16, kPanelWidth>;  // of a warp's output
@@ -34,9 +31,13 @@ struct Job {
   int feature_tiles, row_tiles;  // of a cluster
 };
 
-template <class T, int kWidth>
+template <class T, int kRows, int kWidth>
 class Block {
  public:
+  static constexpr int kConsumerWarps = kRows / 16;
+  // Two consumer warpgroups need the registers of a third. One leaves room for the next kernel.
+  static constexpr bool kTakesRegisters = kRows > 64;
+  static constexpr int kThreads = 32 * kConsumerWarps + (kTakesRegisters ? 128 : 32);
   static constexpr int kHalf = kWidth / 2;
   static constexpr int kStageBytes = (kRows + kWidth) * kPanelWidth;
   static constexpr int kStages = 208 * 1024 / kStageBytes;
@@ -55,23 +56,26 @@ class Block {
         rank_(blockIdx.x % kClusterSize),
         steps_(CeilDiv(p_.in_features, kDepth)) {}
 
-  // For one thread.
+  // For one thread. Constant weights fill the pipeline before the PDL wait.
   __device__ __forceinline__ void Produce() const {
+    int early = p_.constant_weights ? min(kStages, steps_) : 0;
+    const Tile first = TileAt(blockIdx.x / kClusterSize);
+#pragma unroll 1
+    for (int step = 0; step < early; ++step) LoadWeights(first, step, step);
+    ptx::PdlWait();
     PipelineState state;
     ForEachTile([&](const Tile& tile) {
 #pragma unroll 1
       for (int step = 0; step < steps_; ++step) {
         const PipelineState at = state.Advance(kStages);
-        const uint32_t stage = ptx::SharedAddress(shared_.stages[at.stage]);
         ptx::Barrier& full = shared_.pipeline.full[at.stage];
         shared_.pipeline.WaitUntilEmpty(at);
         full.ArriveExpecting(kStageBytes);
-        ptx::TmaLoadMulticast(stage + (kRows + rank_ * kHalf) * kPanelWidth,
-                              job_.weights[tile.ProjectionOf(rank_)], step * kDepth,
-                              tile.FeatureOf(rank_), full);
-        ptx::TmaLoad(stage, job_.x, step * kDepth, tile.first_row, full,
-                     ptx::CacheHint::kEvictNormal);
+        if (step >= early) LoadWeights(tile, step, at.stage);
+        ptx::TmaLoad(ptx::SharedAddress(shared_.stages[at.stage]), job_.x, step * kDepth,
+                     tile.first_row, full, ptx::CacheHint::kEvictNormal);
       }
+      early = 0;
     });
   }
 
@@ -109,16 +113,27 @@ class Block {
   using Residual = Vector<T, 8>[2][4];  // registers allow loading two lines ahead
 
   // Tiles that run together share few rows of x and few weights, so that L2 holds both.
+  __device__ __forceinline__ Tile TileAt(uint32_t index) const {
+    const uint32_t group_tiles = kGroupRowTiles * job_.feature_tiles;
+    const uint32_t first = index / group_tiles * kGroupRowTiles, within = index % group_tiles;
+    const uint32_t rows = min(kGroupRowTiles, job_.row_tiles - first);
+    return Tile::At(p_, within / rows, (first + within % rows) * kClusterSize + rank_);
+  }
+
   template <class Visit>
   __device__ __forceinline__ void ForEachTile(Visit visit) const {
-    const uint32_t group_tiles = kGroupRowTiles * job_.feature_tiles;
 #pragma unroll 1
     for (uint32_t index = blockIdx.x / kClusterSize; index < job_.row_tiles * job_.feature_tiles;
-         index += gridDim.x / kClusterSize) {
-      const uint32_t first = index / group_tiles * kGroupRowTiles, within = index % group_tiles;
-      const uint32_t rows = min(kGroupRowTiles, job_.row_tiles - first);
-      visit(Tile::At(p_, within / rows, (first + within % rows) * kClusterSize + rank_));
-    }
+         index += gridDim.x / kClusterSize)
+      visit(TileAt(index));
+  }
+
+  // Weights are not read again soon, so they should not push other data out of L2.
+  __device__ __forceinline__ void LoadWeights(const Tile& tile, int step, uint32_t stage) const {
+    ptx::TmaLoadMulticast(
+        ptx::SharedAddress(shared_.stages[stage]) + (kRows + rank_ * kHalf) * kPanelWidth,
+        job_.weights[tile.ProjectionOf(rank_)], step * kDepth, tile.FeatureOf(rank_),
+        shared_.pipeline.full[stage], ptx::CacheHint::kEvictFirst);
   }
 
   __device__ __forceinline__ void StartFromBias(Sums& sums, const Tile& tile) const {
@@ -230,43 +245,46 @@ class Block {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(kThreads, 1) ManyRowsKernel(const __grid_constant__ Job job) {
+__global__ void __maxnreg__(Block::kTakesRegisters ? 168 : 208)
+    ManyRowsKernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(1024) char many_rows_shared[];
   auto& shared = *reinterpret_cast<Block::Shared*>(many_rows_shared);
   const Block block(job, shared);
   const int warp = Warp();
   if (warp == 0) {
     ptx::PrefetchTensorMap(Lane() < job.params.num_projections ? job.weights[Lane()] : job.x);
-    shared.pipeline.Init(kConsumerWarps * kClusterSize);
+    shared.pipeline.Init(Block::kConsumerWarps * kClusterSize);
     ptx::FenceAsyncProxy();
   }
   __syncthreads();
   ptx::SyncCluster();
-  ptx::PdlWaitAndTrigger();
   // A block stays while its partner may still arrive at its barriers.
-  if (warp < 4) {
-    ptx::ShrinkRegisters<40>();
-    if (warp == 0 && ptx::ElectOne()) block.Produce();
-    __syncwarp();
+  if (warp < Block::kConsumerWarps) {
+    if constexpr (Block::kTakesRegisters) ptx::GrowRegisters<232>();
+    ptx::PdlWaitAndTrigger();
+    block.Consume(warp);
     ptx::SyncCluster();
   } else {
-    ptx::GrowRegisters<232>();
-    block.Consume(warp - 4);
+    if constexpr (Block::kTakesRegisters) ptx::ShrinkRegisters<40>();
+    if (warp == Block::kConsumerWarps && ptx::ElectOne()) block.Produce();
+    __syncwarp();
     ptx::SyncCluster();
   }
 }
 
 template <class Visit>
-void ForEachWidth(Visit visit) {
-  visit(std::integral_constant<int, 256>());
-  visit(std::integral_constant<int, 224>());
-  visit(std::integral_constant<int, 192>());
-  visit(std::integral_constant<int, 128>());
+void ForEachTileShape(Visit visit) {
+  visit.template operator()<128, 256>();
+  visit.template operator()<128, 224>();
+  visit.template operator()<128, 192>();
+  visit.template operator()<128, 128>();
+  visit.template operator()<64, 192>();
+  visit.template operator()<64, 128>();
 }
 
-template <class T, int kWidth>
-void LaunchWidth(const LinearParams& p, Stream stream) {
-  using Instance = Block<T, kWidth>;
+template <class T, int kRows, int kWidth>
+void LaunchTiles(const LinearParams& p, Stream stream) {
+  using Instance = Block<T, kRows, kWidth>;
   Job job{.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows),
           .params = p,
           .feature_tiles = Instance::Tile::Count(p),
@@ -276,7 +294,7 @@ void LaunchWidth(const LinearParams& p, Stream stream) {
                                     p.in_features, Instance::kHalf);
   const int clusters = Min(job.feature_tiles * job.row_tiles,
                            PropertiesOf(stream.device).multiprocessors / kClusterSize);
-  Kernel(ManyRowsKernel<Instance>, stream, kThreads, sizeof(typename Instance::Shared))
+  Kernel(ManyRowsKernel<Instance>, stream, Instance::kThreads, sizeof(typename Instance::Shared))
       .Launch(clusters * kClusterSize, &job, true, kClusterSize);
 }
 
@@ -293,24 +311,26 @@ bool Serves(const LinearParams& p) {
 ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
   ManyRowsPlan plan;
   if (!Serves(p)) return plan;
-  ForEachWidth([&](auto width) {
-    using Tile = Block<half, width>::Tile;
+  ForEachTileShape([&]<int kRows, int kWidth> {
+    using Tile = Block<half, kRows, kWidth>::Tile;
     const double waves =
         std::ceil(1.0 * Tile::Count(p) * CeilDiv(p.num_rows, kClusterSize * kRows) /
                   (multiprocessors / kClusterSize));
-    // A narrow tile loads more for each product.
-    const double clocks =
-        waves * (kRows * (width + 16.0) * p.in_features / kProductsPerClock + 12 * width + 1000);
-    if (clocks < plan.clocks) plan = {width, clocks};
+    // A narrow tile loads more for each product, and L2 bounds the smallest.
+    constexpr double kL2ElementsPerClock = 24;  // for a multiprocessor
+    const double feature_clocks = Max(kRows * (kWidth + 16) / kProductsPerClock,
+                                      (kRows + kWidth / kClusterSize) / kL2ElementsPerClock);
+    const double clocks = waves * (feature_clocks * p.in_features + 12 * kWidth + 1000);
+    if (clocks < plan.clocks) plan = {kRows, kWidth, clocks};
   });
   return plan;
 }
 
 void LaunchManyRows(const LinearParams& p, const ManyRowsPlan& plan, Stream stream) {
-  ForEachWidth([&](auto width) {
-    if (width != plan.width) return;
-    p.dtype == DType::kFloat16 ? LaunchWidth<half, width>(p, stream)
-                               : LaunchWidth<nv_bfloat16, width>(p, stream);
+  ForEachTileShape([&]<int kRows, int kWidth> {
+    if (kRows != plan.rows || kWidth != plan.width) return;
+    p.dtype == DType::kFloat16 ? LaunchTiles<half, kRows, kWidth>(p, stream)
+                               : LaunchTiles<nv_bfloat16, kRows, kWidth>(p, stream);
   });
 }
 

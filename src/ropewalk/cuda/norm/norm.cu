@@ -11,8 +11,10 @@ __global__ void __launch_bounds__(kNormThreads) NormKernel(const __grid_constant
   __shared__ NormSums<1> sums;
   // A linear layer follows, and can prefetch its weights while both kernels before it still run.
   ptx::PdlTrigger();
-  PrefetchNormWeights<T>(p.norm, p.num_features);
+  PrefetchNormWeightsToL2<T>(p.norm, p.num_features);
   ptx::PdlWait();
+  // Many blocks would queue at the same few lines of L2.
+  if (gridDim.x <= 32) PrefetchNormWeightsToL1<T>(p.norm, p.num_features);
   const RowNorm<T, 1, kWhole> norm(p.norm, {RowOf<T>(p.x, blockIdx.x)}, 1, p.num_features, sums);
   norm.Apply(0, p.num_features, [&](int, int feature, const float (&values)[kNormWidth]) {
     StoreVector<kWhole>(RowOf<T>(p.out, blockIdx.x) + feature, p.num_features - feature, values);

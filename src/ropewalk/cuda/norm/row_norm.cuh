@@ -26,11 +26,6 @@ class RowNorm {
   __device__ __forceinline__ RowNorm(const Norm& norm, Matrix<const void> x, int rows, int features,
                                      NormSums<kRows>& shared)
       : norm_(norm), x_(x), rows_(rows), features_(features) {
-    // These then travel with x, and not after it.
-    for (int feature = threadIdx.x * 16; feature < features; feature += kNormThreads * 16) {
-      if (norm.weight) ptx::PrefetchL1(static_cast<const T*>(norm.weight) + feature);
-      if (norm.bias) ptx::PrefetchL1(static_cast<const T*>(norm.bias) + feature);
-    }
     Zero(means_);
     // Two passes, since the mean of the squares less the square of the mean would cancel.
     if (norm.kind == NormKind::kLayer) Average<false>(means_, shared.sums[0]);
@@ -129,9 +124,18 @@ class RowNorm {
   float means_[kRows], scales_[kRows];
 };
 
+// The weights then travel with x, and not after it.
+template <class T>
+__device__ __forceinline__ void PrefetchNormWeightsToL1(const Norm& norm, int features) {
+  for (int feature = threadIdx.x * 16; feature < features; feature += kNormThreads * 16) {
+    if (norm.weight) ptx::PrefetchL1(static_cast<const T*>(norm.weight) + feature);
+    if (norm.bias) ptx::PrefetchL1(static_cast<const T*>(norm.bias) + feature);
+  }
+}
+
 // A step reads these once, so they are never in L2. The first block's threads ask for them.
 template <class T>
-__device__ __forceinline__ void PrefetchNormWeights(const Norm& norm, int features) {
+__device__ __forceinline__ void PrefetchNormWeightsToL2(const Norm& norm, int features) {
   if (blockIdx.x > 0) return;
   for (int i = threadIdx.x * (32 / sizeof(T)); i < features; i += kNormThreads * (32 / sizeof(T))) {
     if (norm.weight) ptx::PrefetchL2(static_cast<const T*>(norm.weight) + i);

@@ -61,11 +61,13 @@ __device__ __forceinline__ void TmaLoadMulticast(uint32_t target, const CUtensor
 }
 
 __device__ __forceinline__ void TmaLoadMulticast(uint32_t target, const CUtensorMap& map,
-                                                 int column, int row, Barrier& done) {
+                                                 int column, int row, Barrier& done,
+                                                 CacheHint cache_hint) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
-      "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(column), "r"(row), "r"(done.Address()), "h"(uint16_t{3})
+      "cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(done.Address()), "h"(uint16_t{3}),
+      "l"(static_cast<uint64_t>(cache_hint))
       : "memory");
 }
 
