@@ -12,6 +12,7 @@ from ._cache.handle import KVCache
 from ._cache.sequences import CacheFullError
 from ._functions.attention import (
     append_paged_kv,
+    dense_attention,
     merge_states,
     mla_attention,
     paged_attention,
@@ -45,6 +46,7 @@ __all__ = [
     "apply_rope_with_cos_sin_cache_inplace",
     "cos_sin_cache",
     "create_paged_kv_cache",
+    "dense_attention",
     "merge_states",
     "mla_attention",
     "paged_attention",

@@ -7,9 +7,10 @@ namespace {
 
 constexpr adapter::Signature kAppend(
     "append_paged_kv",
-    "k: real[T,Hkv,D]|[T,D], v: real[T,Hkv,Dv]?, append_indptr: index[B+1], "
+    "k: real[T,Hkv,D]|[T,D], v: real[T,Hkv,Dv]?, append_indptr: index[B+1]?, "
     "pages: mut stored[P,2,Hkv,S,D]|[P,Hkv,S,D]|[P,S,D], v_pages: mut "
-    "stored[P,Hkv,S,Dv]?, " ROPEWALK_PAGE_TABLE ", k_scale: float?, v_scale: float?");
+    "stored[P,Hkv,S,Dv]?, " ROPEWALK_PAGE_TABLE
+    ", k_scale: float?, v_scale: float?; " ROPEWALK_BLOCK_TABLE ", " ROPEWALK_HEAD_SCALES);
 
 void CheckLatent(const adapter::Call<kAppend>& call, bool has_v_scale) {
   if (call["pages"].rank != 3) {
@@ -40,13 +41,21 @@ void AppendApart(RopeParams keys, int32_t v_dim, const ops::Device& device) {
 
 void Append(const adapter::Call<kAppend>& call, const void* __restrict__ k,
             const void* __restrict__ v, Indices indptr, void* __restrict__ pages,
-            void* __restrict__ v_pages, Indices page_indptr, Indices page_indices,
-            Indices last_page_len, std::optional<double> k_scale, std::optional<double> v_scale) {
-  if (!v) CheckLatent(call, v_scale.has_value());
+            void* __restrict__ v_pages, Indices, Indices, Indices, std::optional<double> k_scale,
+            std::optional<double> v_scale, const adapter::Layout&, Indices,
+            const float* __restrict__, const float* __restrict__ v_scales) {
+  const PageTable table = PageTableOf(call);
+  if (!indptr) CheckOneTokenEach(call, "append_indptr");
+  if (!v) CheckLatent(call, v_scale || v_scales);
+  if (HeadScalesOf("k_scales", call["k_scales"], call.Size("Hkv"), call.device()) ||
+      HeadScalesOf("v_scales", call["v_scales"], call.Size("Hkv"), call.device()))
+    ops::Refuse("k_scales or v_scales is given, expected None");
+  if (call["pages"].dtype == DType::kFloat8E5M2) ops::Refuse("pages has dtype float8_e5m2");
+  const int32_t heads = v ? call.Size("Hkv") : 1;
   if (v && call["k"].rank != 3) ops::Refuse("k has rank 2, expected [T,Hkv,D] when v is given");
   const RopeParams p{.dtype = call["k"].dtype,
                      .num_tokens = call.Size("T"),
-                     .num_kv_heads = v ? call.Size("Hkv") : 1,
+                     .num_kv_heads = heads,
                      .head_dim = call.Size("D"),
                      .k = {k, call["k"].strides[0], v ? call["k"].strides[1] : call.Size("D")},
                      .v = call["v"].AsRows(v),
@@ -54,7 +63,7 @@ void Append(const adapter::Call<kAppend>& call, const void* __restrict__ k,
                      .cache = {.dtype = call["pages"].dtype,
                                .k = call["pages"].AsPages(pages),
                                .v = v ? ValuePagesOf(call, pages, v_pages) : Pages<void>{},
-                               .table = PageTableOf(call, page_indptr, page_indices, last_page_len),
+                               .table = table,
                                .k_scale = static_cast<float>(k_scale.value_or(1)),
                                .v_scale = static_cast<float>(v_scale.value_or(1))}};
   if (v && call.Size("Dv") != p.head_dim) return AppendApart(p, call.Size("Dv"), call.device());

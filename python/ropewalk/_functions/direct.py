@@ -21,11 +21,13 @@ apply_rope_with_cos_sin_cache_inplace = Kernel("apply_rope_with_cos_sin_cache_in
 append_paged_kv = Kernel("append_paged_kv").run
 ragged_attention_out = Kernel("ragged_attention").run
 paged_attention_out = Kernel("paged_attention").run
+dense_attention_out = Kernel("dense_attention").run
 merge_states_out = Kernel("merge_states").run
 _mla_attention_out = Kernel("mla_attention").run
 
 _ragged_attention = Kernel("ragged_attention", new_outputs=True).run
 _paged_attention = Kernel("paged_attention", new_outputs=True).run
+_dense_attention = Kernel("dense_attention", new_outputs=True).run
 _mla_attention = Kernel("mla_attention", new_outputs=True).run
 _apply_rope_pos_ids = Kernel("apply_rope_pos_ids", new_outputs=True).run
 _apply_rope = Kernel("apply_rope", new_outputs=True).run
@@ -62,28 +64,32 @@ def cos_sin_cache(rotary_dim: int, max_position: int, *rest: Any) -> np.ndarray:
 
 
 def ragged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _attend(_ragged_attention, width_of(arguments[2]), arguments)
+    return _attend(_ragged_attention, width_of(arguments[2]), arguments, 10)
+
+
+def dense_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _attend(_dense_attention, width_of(arguments[2]), arguments, 7)
 
 
 def paged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     values = arguments[2] if arguments[3] is None else arguments[3]
-    return _attend(_paged_attention, width_of(values), arguments)
+    return _attend(_paged_attention, width_of(values), arguments, 14)
 
 
 def mla_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     v_head_dim = arguments[6]
     _check_size("mla_attention", "v_head_dim", v_head_dim, 8, _MAX_LATENT_VALUE_DIM)
-    return _attend(_mla_attention, v_head_dim, arguments[:6] + arguments[7:])
+    return _attend(_mla_attention, v_head_dim, arguments[:6] + arguments[7:], 12)
 
 
 def mla_attention_out(*arguments: Any) -> None:
-    tensors, (v_head_dim, *options, out, lse) = arguments[:6], arguments[6:]
+    v_head_dim, out = arguments[6], arguments[13]
     if getattr(out, "ndim", 3) == 3 and width_of(out) not in (0, v_head_dim):
         raise ValueError(
             f"ropewalk.mla_attention: out is {width_of(out)} wide, "
             f"expected v_head_dim, {v_head_dim!r}"
         )
-    _mla_attention_out(*tensors, *options, out, lse)
+    _mla_attention_out(*arguments[:6], *arguments[7:])
 
 
 def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -93,13 +99,13 @@ def merge_states(out_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attend(
-    run: Callable[..., None], width: int, arguments: tuple[Any, ...]
+    run: Callable[..., None], width: int, arguments: tuple[Any, ...], outputs_at: int
 ) -> tuple[Tensor, Tensor]:
-    """The first of ``arguments`` is q, and the last says whether to compute the LSE."""
+    """The first of ``arguments`` is q, and that at ``outputs_at`` is ``return_lse``."""
     q = arguments[0]
     out = empty_rows(q, width)
-    lse = empty_lse(q) if arguments[-1] else None
-    run(*arguments[:-1], out, lse)
+    lse = empty_lse(q) if arguments[outputs_at] else None
+    run(*arguments[:outputs_at], out, lse, *arguments[outputs_at + 1 :])
     if type(out) is type(q):
         return out, lse
     return as_kind_of(q, out), None if lse is None else as_kind_of(q, lse)

@@ -12,13 +12,24 @@ Scale = float | Tensor | None
 _PLAIN = float, type(None)
 
 
-def float32_sinks(sinks: Tensor) -> Tensor:
-    """Widens 16-bit sinks on their device, so that a CUDA graph follows later changes to them."""
-    if isinstance(sinks, TorchTensor):
-        return sinks.detach().float() if sinks.dtype in (torch.float16, torch.bfloat16) else sinks
-    if isinstance(sinks, np.ndarray) and sinks.dtype.name in ("float16", "bfloat16"):
-        return sinks.astype(np.float32)
-    return sinks
+def as_float32(x: Tensor) -> Tensor:
+    """Widens a 16-bit tensor on its device, so that a CUDA graph follows later changes to it."""
+    if isinstance(x, TorchTensor):
+        return x.detach().float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    if isinstance(x, np.ndarray) and x.dtype.name in ("float16", "bfloat16"):
+        return x.astype(np.float32)
+    return x
+
+
+def split_scale(scale: Scale) -> tuple[Any, Tensor | None]:
+    """``(number, None)``, or ``(None, tensor)`` for values that the kernel reads where they are."""
+    if type(scale) in _PLAIN or not hasattr(scale, "__dlpack__"):
+        return scale, None
+    if not isinstance(scale, TorchTensor | np.ndarray) or math.prod(scale.shape) != 1:
+        return None, as_float32(scale)
+    if not is_compiling() and getattr(scale, "is_cpu", True):
+        return scale.item(), None
+    return None, torch.as_tensor(scale).detach().float().reshape(1)
 
 
 def scale_value(function: str, name: str, scale: Scale) -> Any:

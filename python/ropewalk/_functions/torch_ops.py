@@ -18,19 +18,21 @@ _ROPE = (
     " str? rope_scaling=None"
 )
 _TABLE = "int head_size, Tensor cos_sin_cache, bool is_neox=True"
-_PAGE_TABLE = "Tensor page_indptr, Tensor page_indices, Tensor last_page_len"
-_OPTIONS = (
-    "bool causal=True, float? sm_scale=None, int? window=None, float? soft_cap=None,"
-    " Tensor? sinks=None"
-)
+_PAGE_TABLE = "Tensor? page_indptr, Tensor? page_indices, Tensor? last_page_len"
+_BLOCK_TABLE = "Tensor? block_table=None, Tensor? kv_lens=None"
+_SCORES = "int? window=None, float? soft_cap=None, Tensor? sinks=None"
+_OPTIONS = f"bool causal=True, float? sm_scale=None, {_SCORES}"
+_MASKS = "int? window_right=None, int? chunk=None, Tensor? spans=None, Tensor? alibi_slopes=None"
+_BIAS = "Tensor? bias=None"
+_HEAD_SCALES = "Tensor? k_scales=None, Tensor? v_scales=None"
 _SCALES = "float? k_scale=None, float? v_scale=None"
 _RAGGED = f"Tensor q, Tensor k, Tensor v, Tensor q_indptr, Tensor kv_indptr, {_OPTIONS}"
 _PAGED = (
-    f"Tensor q, Tensor q_indptr, Tensor pages, Tensor? v_pages=None, {_PAGE_TABLE}, {_OPTIONS},"
+    f"Tensor q, Tensor? q_indptr, Tensor pages, Tensor? v_pages=None, {_PAGE_TABLE}, {_OPTIONS},"
     f" {_SCALES}"
 )
 _MLA = (
-    f"Tensor q, Tensor q_indptr, Tensor pages, {_PAGE_TABLE}, int v_head_dim=512, {_OPTIONS},"
+    f"Tensor q, Tensor? q_indptr, Tensor pages, {_PAGE_TABLE}, int v_head_dim=512, {_OPTIONS},"
     " float? kv_scale=None"
 )
 _MERGE = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
@@ -79,27 +81,43 @@ def _register_rope() -> None:
 
 
 def _register_attention() -> None:
-    def define(name: str, inputs: str, value_width: Callable[..., int]) -> None:
+    def define(name: str, inputs: str, more: str, value_width: Callable[..., int]) -> None:
         def fake(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-            return empty_rows(q, value_width(q, *rest)), empty_lse(q) if rest[-1] else no_lse(q)
+            lse = empty_lse(q) if rest[inputs.count(",")] else no_lse(q)
+            return empty_rows(q, value_width(q, *rest)), lse
 
         def run(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
             out, lse = getattr(direct, name)(q, *rest)
             return out, no_lse(q) if lse is None else lse
 
-        _define(name, f"({inputs}, bool return_lse=False) -> (Tensor, Tensor)", fake, run)
-        _define(f"{name}_out", f"({inputs}, {_OUTPUTS}) -> ()")
+        _define(name, f"({inputs}, bool return_lse=False, {more}) -> (Tensor, Tensor)", fake, run)
+        _define(f"{name}_out", f"({inputs}, {_OUTPUTS}, {more}) -> ()")
 
     def no_lse(q: Tensor) -> Tensor:
         return q.new_empty(0, dtype=torch.float32)  # an operator cannot return None
 
-    define("ragged_attention", _RAGGED, lambda q, k, v, *_: v.shape[-1])
-    define("paged_attention", _PAGED, lambda q, _, k, v, *__: (k if v is None else v).shape[-1])
-    define("mla_attention", _MLA, lambda *arguments: arguments[6])
+    define("ragged_attention", _RAGGED, f"{_MASKS}, {_BIAS}", lambda q, k, v, *_: v.shape[-1])
+    define(
+        "dense_attention",
+        f"Tensor q, Tensor k, Tensor v, {_BIAS}, bool heads_first=True, bool causal=True,"
+        " float? sm_scale=None",
+        f"{_SCORES}, {_MASKS}, Tensor? q_lens=None, Tensor? kv_starts=None, Tensor? kv_lens=None",
+        lambda q, k, v, *_: v.shape[-1],
+    )
+    paged = f"{_MASKS}, {_BIAS}, {_BLOCK_TABLE}"
+    define(
+        "paged_attention",
+        _PAGED,
+        f"{paged}, Tensor? kv_starts=None, {_HEAD_SCALES}",
+        lambda q, _, k, v, *__: (k if v is None else v).shape[-1],
+    )
+    define(
+        "mla_attention", _MLA, f"{paged}, Tensor? kv_scales=None", lambda *arguments: arguments[6]
+    )
     _define(
         "append_paged_kv",
-        "(Tensor k, Tensor? v, Tensor append_indptr, Tensor(a!) pages, Tensor(b!)? v_pages=None,"
-        f" {_PAGE_TABLE}, {_SCALES}) -> ()",
+        "(Tensor k, Tensor? v, Tensor? append_indptr, Tensor(a!) pages, Tensor(b!)? v_pages=None,"
+        f" {_PAGE_TABLE}, {_SCALES}, {_BLOCK_TABLE}, {_HEAD_SCALES}) -> ()",
     )
     _define("merge_states_out", f"({_MERGE}, {_OUTPUTS}) -> ()")
     _define(
@@ -130,6 +148,7 @@ def _define(
     operator = getattr(torch.ops.ropewalk, name)
 
     def call(*arguments: Any) -> Any:
+        arguments += (None,) * (len(order) - len(arguments))
         return operator(*[_for_dispatcher(name, parameters[i], arguments[i]) for i in order])
 
     def call_with_plain_errors(*arguments: Any) -> Any:

@@ -58,11 +58,14 @@ StepIndices::Lists StepIndices::ReserveLists() {
 void StepIndices::Build(bool decode_lacks_past) {
   const auto batch = table_.step();
   sequences_ = static_cast<int32_t>(batch.size());
-  tokens_ = 0;
+  tokens_ = most_tokens_ = 0;
+  least_tokens_ = kMaxCount;
   has_trees_ = !batch[0]->tree.empty();
   grows_trees_ = false;
   for (const Sequence* s : batch) {
     tokens_ += s->new_tokens;
+    least_tokens_ = Min(least_tokens_, s->new_tokens);
+    most_tokens_ = Max(most_tokens_, s->new_tokens);
     grows_trees_ |= std::ssize(s->tree) > s->new_tokens;
   }
   has_past_ = !grows_trees_ && !(decode_lacks_past && tokens_ == sequences_);
@@ -219,6 +222,11 @@ void StepIndices::Describe(int group, Keys keys, bool capturing, AttentionParams
   const int32_t room = capturing ? static_cast<int32_t>(capacity_) - lists_ : Listed();
   p.num_sequences = count;
   p.num_tokens = tokens_;
+  // A graph also serves other steps of the same counts, and a shared prefix has several sequences'
+  // rows.
+  const bool exact = !capturing || sequences_ == 1, shared = keys == Keys::kShared;
+  p.least_tokens = exact && !shared ? least_tokens_ : 0;
+  p.most_tokens = shared ? kMaxCount : exact ? most_tokens_ : tokens_ - sequences_ + 1;
   p.q_indptr = keys == Keys::kShared  ? At(shared_q_indptr_, count + 1)
                : tokens_ > sequences_ ? At(q_indptr_, count + 1)
                                       : Indices{};

@@ -84,6 +84,7 @@ class StepIndices {
 
   std::vector<int32_t> data_;
   int32_t sequences_ = 0, tokens_ = 0;
+  int32_t least_tokens_ = 0, most_tokens_ = 0;  // of one sequence
   bool has_trees_ = false, grows_trees_ = false, has_past_ = false, shares_ = false;
   int32_t q_indptr_ = 0, tree_indptr_ = 0, slots_ = 0, lists_ = 0;
   std::vector<Group> groups_;

@@ -18,32 +18,49 @@ struct Positions {
   bool keys_include_queries = true;
 };
 
-// Added to the scores, after any cap. A stride of 0 broadcasts.
+// Added to the scores, after any cap. A stride of 0 or a size of 1 broadcasts.
 struct Bias {
+  // Optional [sequences, query heads, rows, slots], with contiguous slots.
   const void* data = nullptr;
   bool is_bool = false;  // one byte each, and false masks the key
   DType dtype = DType::kFloat32;
-  // Query heads beyond these count as further sequences: [B, H, S, D] is one sequence of B * H
-  // heads.
-  int32_t num_heads = 1;
+  int32_t num_rows = 1;
+  int32_t num_slots = 1;
   int64_t sequence_stride = 0;
   int64_t head_stride = 0;
   int64_t row_stride = 0;
-  int64_t key_stride = 0;
+  // Optional [sequences, query heads]. ALiBi: a score loses the slope times the key's distance.
+  Rows<const float> slopes;
 
-  ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
-  // Of the row's first key.
+  ROPEWALK_INLINE explicit operator bool() const { return data || slopes; }
+  // Of the row's first slot.
   ROPEWALK_INLINE int64_t Offset(int sequence, int head, int row) const {
-    return (sequence + head / num_heads) * sequence_stride + head % num_heads * head_stride +
-           row * row_stride;
+    return sequence * sequence_stride + head * head_stride + Min(row, num_rows - 1) * row_stride;
   }
+  ROPEWALK_INLINE float Slope(int sequence, int head) const {
+    return slopes.data[slopes.Offset(sequence, head)];
+  }
+};
+
+// For a padded batch whose sequences do not lie end to end, as in [B, H, S, D].
+struct Padding {
+  int32_t tokens = 0;  // of each sequence; 0 for any other batch
+  // How much further than its tokens reach each sequence begins, in elements.
+  int64_t q_gap = 0;
+  int64_t out_gap = 0;
+  int64_t lse_gap = 0;
 };
 
 struct Mask {
   bool causal = false;
-  int32_t window = 0;  // hides keys this far back or further; 0 for none
-  // Optional [tokens]: each row's own window, up to `window`, as chunked attention needs. A later
-  // row of a sequence must not see further back than an earlier one.
+  int32_t window = 0;     // hides keys this far back or further; 0 for none
+  int32_t lookahead = 0;  // the keys after its own that a causal row sees all the same
+  // A row sees only the chunk of this many keys that holds its own; 0 for none. `window` must then
+  // be from 1 to `chunk`.
+  int32_t chunk = 0;
+  int32_t num_spans = 0;  // of each sequence
+  // Optional [tokens]: each row's own window, up to `window`, for chunks of positions. A later row
+  // of a sequence must not see further back than an earlier one.
   Indices row_windows;
   // A row finds its own place among the keys from Positions. Otherwise the rows are the last keys.
   bool by_position = false;
@@ -53,6 +70,9 @@ struct Mask {
   Indices tree_enter;   // [nodes]
   Indices tree_leave;
   Indices tree_depth;  // without it, a window hides no node
+  // Pairs (begin, end) of slots. A causal row inside such a span also sees the rest of it.
+  Indices spans;
+  int32_t spans_stride = 0;  // from one sequence's to the next
 };
 
 // Scores are `sm_scale * k_scale * q.k`, capped if asked. LSE is base 2 and counts the sink.
@@ -67,28 +87,50 @@ struct AttentionParams {
   int32_t num_kv_heads = 0;
   int32_t qk_dim = 0;
   int32_t v_dim = 0;
+  // Bounds on a sequence's number of queries, where the host knows them. They save launches.
+  int32_t least_tokens = 0;
+  int32_t most_tokens = kMaxCount;
 
   Rows<const void> q;
   Indices q_indptr;  // absent: sequence i is token i
+  Indices q_lens;    // optional [sequences]: only this many of a sequence's tokens are its rows
   Pages<const void> k;
   Pages<const void> v;  // equals `k` for MLA
   PageTable table;
   Rows<void> out;
   Rows<float> lse;  // optional
+  Padding padding;
 
   float sm_scale = 1.0f;
   float k_scale = 1.0f;
   float v_scale = 1.0f;
   HeadScales k_scales, v_scales;  // optional further factors
-  float soft_cap = 0.0f;         // score = cap * tanh(score / cap); 0 for none
-  const float* sinks = nullptr;  // optional [num_qo_heads]: a logit that only adds to the sum
+  float soft_cap = 0.0f;          // score = cap * tanh(score / cap); 0 for none
+  const float* sinks = nullptr;   // optional [num_qo_heads]: a logit that only adds to the sum
   Mask mask;
   Positions positions;
-  Rotation rotation;  // inline RoPE, applied to q and k as they are read; not with FP8 or MLA
-  Bias bias;          // optional; not with MLA. The caller vouches that it covers every length
+  Rotation rotation;              // inline RoPE, applied to q and k as they are read; not with FP8
   bool constant_indices = false;  // no kernel that may still be running writes the index arrays
+  Bias bias;                      // optional
 
   ROPEWALK_INLINE int32_t GroupSize() const { return num_qo_heads / num_kv_heads; }
+
+  // `token` counts through the whole batch.
+  ROPEWALK_INLINE int64_t QueryOffset(int sequence, int token, int head) const {
+    return q.Offset(token, head) + sequence * padding.q_gap;
+  }
+  ROPEWALK_INLINE int64_t OutOffset(int sequence, int token, int head) const {
+    return out.Offset(token, head) + sequence * padding.out_gap;
+  }
+  ROPEWALK_INLINE float& Lse(int sequence, int token, int head) const {
+    return lse.data[lse.Offset(token, head) + sequence * padding.lse_gap];
+  }
+
+  // Whether V is the leading features of K, as in MLA, so that one read serves both.
+  ROPEWALK_INLINE bool ValuesAreKeys() const {
+    return v.data == k.data && v.page_stride == k.page_stride && v.head_stride == k.head_stride &&
+           v.slot_stride == k.slot_stride && v_dim <= qk_dim;
+  }
 };
 
 }  // namespace ropewalk

@@ -67,31 +67,81 @@ void CheckRaggedKeys(const PageTable& table, int sequences) {
   }
 }
 
-void CheckPagedKeys(const PageTable& table, int sequences) {
-  const Array indptr{"page_indptr", table.indptr};
-  CheckIndptr(indptr, sequences, table.page_ids.size, "the length of page_indices");
+// Returns the slots that the sequence uses.
+int64_t CheckPageList(const PageTable& table, int sequence) {
+  const Span pages = SpanOf(table.indptr, sequence, table.page_ids.size);
+  CheckElement({"last_page_len", table.last_page_len}, sequence, pages.size > 0 ? 1 : 0,
+               table.page_size,
+               "a full page counts the page size; an empty sequence lists no page");
+  if (pages.size == 0) return 0;
+  const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[sequence];
+  CheckLength({"page_indptr", table.indptr}, sequence, slots);
+  return slots;
+}
+
+int64_t CheckBlockTableRow(const PageTable& table, int sequence) {
+  const int64_t room = int64_t{table.row_pages} * table.page_size;
+  if (!table.last_page_len) return room;
+  CheckElement({"kv_lens", table.last_page_len}, sequence, 0,
+               Min<int64_t>(room, kMaxSequenceLength), "the slots that a sequence has room for");
+  return table.last_page_len[sequence];
+}
+
+// The page ids are left to CheckPages.
+void CheckLengths(const PageTable& table, int sequences) {
+  if (!table.paged) return CheckRaggedKeys(table, sequences);
+  if (table.indptr) {
+    CheckIndptr({"page_indptr", table.indptr}, sequences, table.page_ids.size,
+                "the length of page_indices");
+  }
   for (int sequence = 0; sequence < sequences; ++sequence) {
-    const Span pages = SpanOf(table.indptr, sequence, table.page_ids.size);
-    CheckElement({"last_page_len", table.last_page_len}, sequence, pages.size > 0 ? 1 : 0,
-                 table.page_size,
-                 "a full page counts the page size; an empty sequence lists no page");
-    if (pages.size == 0) continue;
-    const int64_t slots = int64_t{pages.size - 1} * table.page_size + table.last_page_len[sequence];
-    CheckLength(indptr, sequence, slots);
-    for (int i = pages.begin; i < pages.begin + pages.size; ++i) {
-      CheckElement({"page_indices", table.page_ids}, i, 0, table.num_pages - 1,
-                   "the pages of the cache");
+    const int64_t slots =
+        table.indptr ? CheckPageList(table, sequence) : CheckBlockTableRow(table, sequence);
+    if (slots > 0 && table.num_pages == 0) {
+      throw std::invalid_argument("pages is empty, expected room for the " + to_string(slots) +
+                                  " keys of sequence " + to_string(sequence));
     }
-    if (!table.window_start) continue;
-    CheckElement({"window_start", table.window_start}, sequence, 0, slots,
-                 "the slots of the sequence's pages");
+    if (slots == 0 || !table.window_start) continue;
+    CheckElement({table.indptr ? "window_start" : "kv_starts", table.window_start}, sequence, 0,
+                 slots, "the slots that the sequence uses");
+    if (!table.sink_tokens) continue;
     CheckElement({"sink_tokens", table.sink_tokens}, sequence, 0, table.window_start[sequence],
                  "the slots before the window");
   }
 }
 
-void CheckKeys(const PageTable& table, int sequences) {
-  table.paged ? CheckPagedKeys(table, sequences) : CheckRaggedKeys(table, sequences);
+// Only the pages of `used` count: an engine may have freed those that a window has left behind.
+void CheckPages(const PageTable& table, int sequence, const KeyList& keys, KeyRange used) {
+  if (!table.paged || used.begin == used.end) return;
+  const int32_t last = ListedSlot(table, keys, used.end - 1).page;
+  for (int32_t i = ListedSlot(table, keys, used.begin).page; i <= last; ++i) {
+    const int64_t page = table.page_ids[i];
+    if (page >= 0 && page < table.num_pages) continue;
+    const std::string element =
+        table.indptr ? "page_indices[" + to_string(i)
+                     : "block_table[" + to_string(sequence) + ", " + to_string(i - keys.begin);
+    throw std::invalid_argument(element + "] is " + to_string(page) + ", expected " +
+                                Range(0, table.num_pages - 1, "the pages of the cache"));
+  }
+}
+
+void CheckSpans(const Mask& mask, int sequence) {
+  for (int span = 0; span < mask.num_spans; ++span) {
+    const int32_t i = sequence * mask.spans_stride + 2 * span;
+    const int64_t begin = mask.spans[i], end = mask.spans[i + 1];
+    const bool fits = begin == mask.spans.Low(i) && end == mask.spans.Low(i + 1);
+    if (begin == end || (fits && begin >= 0 && begin < end)) continue;
+    throw std::invalid_argument("spans[" + to_string(sequence) + ", " + to_string(span) + "] is (" +
+                                to_string(begin) + ", " + to_string(end) +
+                                "), expected 0 <= begin < end < 2^31, or begin = end for padding");
+  }
+}
+
+void CheckBiasCovers(const Sequence& sequence, int32_t size, int32_t needed, const char* what) {
+  if (size == 1 || size >= needed) return;
+  throw std::invalid_argument("bias has " + to_string(size) + " " + what +
+                              ", expected 1 or at least the " + to_string(needed) +
+                              " of sequence " + to_string(sequence.index));
 }
 
 void CheckTrees(const AttentionParams& p) {
@@ -139,14 +189,17 @@ void CheckCacheWrite(const RopeParams& p, int requests) {
     }
     return;
   }
-  CheckKeys(table, requests);
+  CheckLengths(table, requests);
   for (int request = 0; request < requests; ++request) {
     const int tokens = TokensOf(p, request).size;
-    const int keys = KeysOf(table, request).size;
-    if (tokens <= keys) continue;
-    throw std::invalid_argument("page_indptr and last_page_len give sequence " +
-                                to_string(request) + " a length of " + to_string(keys) +
-                                ", expected at least its " + to_string(tokens) + " new tokens");
+    const KeyList keys = KeysOf(table, request);
+    if (tokens > keys.size) {
+      const char* source = table.indptr ? "page_indptr and last_page_len give" : "kv_lens gives";
+      throw std::invalid_argument(source + (" sequence " + to_string(request)) + " a length of " +
+                                  to_string(keys.size) + ", expected at least its " +
+                                  to_string(tokens) + " new tokens");
+    }
+    CheckPages(table, request, keys, {keys.size - tokens, keys.size});
   }
 }
 
@@ -160,8 +213,20 @@ void CheckIndices(const AttentionParams& p) {
   if (p.q_indptr) {
     CheckIndptr({"q_indptr", p.q_indptr}, p.num_sequences, p.num_tokens, "the number of queries");
   }
-  CheckKeys(p.table, p.num_sequences);
+  CheckLengths(p.table, p.num_sequences);
   if (p.mask.tree_indptr) CheckTrees(p);
+  for (int index = 0; index < p.num_sequences; ++index) {
+    if (p.q_lens) {
+      CheckElement({"q_lens", p.q_lens}, index, 0, SpanOf(p.q_indptr, index, p.num_tokens).size,
+                   "the queries that a sequence has room for");
+    }
+    const Sequence sequence = SequenceOf(p, index);
+    if (sequence.queries.size == 0) continue;
+    CheckSpans(p.mask, index);
+    CheckPages(p.table, index, sequence.keys, RowsRange(p, sequence, 0, sequence.queries.size - 1));
+    CheckBiasCovers(sequence, p.bias.num_rows, sequence.queries.size, "rows");
+    CheckBiasCovers(sequence, p.bias.num_slots, sequence.keys.gap + sequence.keys.size, "keys");
+  }
 }
 
 void CheckIndices(const RopeParams& p) {

@@ -36,10 +36,10 @@ void ForEachIndices(PageTable& t, Visit&& visit) {
 
 template <class Visit>
 void ForEachIndices(AttentionParams& p, Visit&& visit) {
-  ForEachIndices(
-      {&p.q_indptr, &p.mask.tree_indptr, &p.mask.tree_enter, &p.mask.tree_leave, &p.mask.tree_depth,
-       &p.mask.row_windows, &p.positions.queries, &p.positions.first_keys},
-      visit);
+  ForEachIndices({&p.q_indptr, &p.q_lens, &p.mask.spans, &p.mask.tree_indptr, &p.mask.tree_enter,
+                  &p.mask.tree_leave, &p.mask.tree_depth, &p.mask.row_windows, &p.positions.queries,
+                  &p.positions.first_keys},
+                 visit);
   ForEachIndices(p.table, visit);
 }
 

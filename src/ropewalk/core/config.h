@@ -8,6 +8,12 @@
 #define ROPEWALK_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define ROPEWALK_NO_UNROLL _Pragma("unroll 1")
+#else
+#define ROPEWALK_NO_UNROLL
+#endif
+
 namespace ropewalk {
 
 // The standard library's versions are not callable from device code.

@@ -6,9 +6,9 @@
 namespace ropewalk {
 
 inline constexpr int kHeadDimStep = 8;
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxInlineRopeDim = 256;
-// Wider heads need V to be the leading features of K, as in MLA.
+// Keys may be wider, as MLA's are.
 inline constexpr int kMaxLatentKeyDim = 576;
 inline constexpr int kMaxLatentValueDim = 512;
 inline constexpr int kMaxRotaryDim = 1024;

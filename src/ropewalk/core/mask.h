@@ -18,8 +18,10 @@ ROPEWALK_INLINE Sequence SequenceOf(const AttentionParams& p, int sequence) {
   // As in KeysOf, the loads come first.
   const int32_t begin = p.q_indptr ? p.q_indptr.Low(sequence) : sequence;
   const int32_t end = p.q_indptr ? p.q_indptr.Low(sequence + 1) : sequence + 1;
+  const int32_t rows = p.q_lens ? p.q_lens.Low(sequence) : kMaxCount;
   const KeyList keys = KeysOf(p.table, sequence);
-  return {sequence, SpanBetween(begin, end, p.num_tokens), keys};
+  const Span tokens = SpanBetween(begin, end, p.num_tokens);
+  return {sequence, {tokens.begin, Clamp(rows, 0, tokens.size)}, keys};
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.
@@ -50,17 +52,40 @@ ROPEWALK_INLINE int32_t WindowOf(const AttentionParams& p, const Sequence& seque
   return p.mask.row_windows ? p.mask.row_windows.Low(sequence.queries.begin + row) : p.mask.window;
 }
 
-// The keys that causality and the window leave to a row.
+// The rows are the last keys. Where they are more than the keys, the first get a number below 0.
+ROPEWALK_INLINE int32_t OwnKey(const Sequence& sequence, int row) {
+  return sequence.keys.size - sequence.queries.size + row;
+}
+
+// Whatever the spans hold, a later row's range neither begins nor ends before an earlier one's.
+ROPEWALK_INLINE KeyRange WithSpansAndChunk(const Mask& mask, const Sequence& sequence, int32_t own,
+                                           KeyRange range) {
+  const int32_t gap = sequence.keys.gap, first = sequence.index * mask.spans_stride;
+  ROPEWALK_NO_UNROLL
+  for (int i = first; i < first + 2 * mask.num_spans; i += 2) {
+    const int32_t begin = mask.spans.Low(i), end = mask.spans.Low(i + 1);
+    if (begin <= own + gap && own + gap < end)
+      range.end = Clamp(end - gap, range.end, sequence.keys.size);
+  }
+  if (mask.chunk == 0) return range;
+  if (own < 0) return {};
+  const int32_t begin = own - static_cast<uint32_t>(own) % mask.chunk;
+  return {Max(range.begin, begin), Min(range.end, begin + mask.chunk)};
+}
+
+// The keys that the mask leaves to a row, but for a tree and a bias.
 ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequence, int row) {
   const int32_t size = sequence.keys.size;
-  int32_t own = size - sequence.queries.size + row;
+  int32_t own = OwnKey(sequence, row);
   if (p.mask.by_position) {
     const int64_t distance = QueryPosition(p, sequence, row) - FirstKeyPosition(p, sequence);
     own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
   }
-  const int32_t end = p.mask.causal ? Clamp(own + 1, 0, size) : size;
+  const int32_t end = p.mask.causal ? Clamp(own + 1 + p.mask.lookahead, 0, size) : size;
   const int32_t window = WindowOf(p, sequence, row);
-  return {window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
+  const KeyRange range{window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
+  if (__builtin_expect((p.mask.chunk | p.mask.num_spans) == 0, true)) return range;
+  return WithSpansAndChunk(p.mask, sequence, own, range);
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.

@@ -8,8 +8,8 @@
 
 namespace ropewalk {
 
-// LSE is base 2. A side with an LSE of -inf adds nothing, whatever its values hold; two such
-// sides give 0 and -inf.
+// LSE is base 2. A side with an infinite LSE is empty and adds nothing, whatever its values hold;
+// two such sides give 0 and -inf. FlashAttention writes +inf where we write -inf.
 struct MergeParams {
   DType dtype = DType::kFloat32;
   int32_t num_tokens = 0;

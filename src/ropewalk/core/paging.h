@@ -31,11 +31,18 @@ struct PageTable {
   int32_t page_size = 0;
   Indices indptr;  // [sequences + 1], into `page_ids`
   Indices page_ids;
-  Indices last_page_len;  // [sequences]
+  // [sequences]. With a block table it counts the used slots of all pages, and absent means all.
+  Indices last_page_len;
   // Optional, [sequences] each: a sequence keeps its first `sink_tokens` slots, then goes on from
   // slot `window_start` of its page list.
   Indices window_start;
   Indices sink_tokens;
+  // Without `indptr`, `page_ids` is a block table: one row of this many for each sequence.
+  int32_t row_pages = 0;
+  int32_t row_stride = 0;
+
+  // Whether each sequence's keys lie in a single page, as in a ragged or a padded batch.
+  ROPEWALK_INLINE bool IsOnePageEach() const { return !paged || row_pages == 1; }
 };
 
 // The keys of one sequence.
@@ -53,15 +60,18 @@ struct KeyList {
 
 ROPEWALK_INLINE KeyList KeysOf(const PageTable& table, int sequence) {
   // The loads come before any use, so that on a GPU they travel together.
-  const int32_t begin = table.indptr.Low(sequence), end = table.indptr.Low(sequence + 1);
-  const int32_t last = table.paged ? table.last_page_len.Low(sequence) : 0;
+  const int32_t begin = table.indptr ? table.indptr.Low(sequence) : sequence * table.row_stride;
+  const int32_t end = table.indptr ? table.indptr.Low(sequence + 1) : begin + table.row_pages;
+  const int32_t last = table.last_page_len ? table.last_page_len.Low(sequence) : kMaxCount;
   const int32_t window_start = table.window_start ? table.window_start.Low(sequence) : 0;
-  const int32_t sink_tokens = table.window_start ? table.sink_tokens.Low(sequence) : 0;
+  const int32_t sink_tokens = table.sink_tokens ? table.sink_tokens.Low(sequence) : 0;
   const Span listed = SpanBetween(begin, end, table.paged ? table.page_ids.size : table.page_size);
   int64_t used = listed.size;
-  if (table.paged)
-    used =
-        table.num_pages == 0 ? 0 : (used - 1) * table.page_size + Clamp(last, 0, table.page_size);
+  if (table.paged) {
+    used = table.num_pages == 0 ? 0 : used * table.page_size;
+    used = table.indptr ? used - table.page_size + Clamp(last, 0, table.page_size)
+                        : Min<int64_t>(used, last);
+  }
   const auto slots = static_cast<int32_t>(Clamp<int64_t>(used, 0, kMaxSequenceLength));
   const int32_t start = Clamp(window_start, 0, slots);
   const int32_t sinks = Clamp(sink_tokens, 0, start);

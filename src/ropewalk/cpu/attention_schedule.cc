@@ -97,7 +97,7 @@ class Schedule {
     if (wanted_tasks > 1) plan.tasks_per_block = plan.splits.count;
     const int blocks = Clamp(Ceil(wanted_tasks / plan.tasks_per_block),
                              CeilDiv(heads, kMaxDecodeBlockRows / plan.rows), heads);
-    plan.block_heads = CeilDiv(heads, blocks);
+    plan.block_heads = p_.k_scales || p_.v_scales ? 1 : CeilDiv(heads, blocks);
     plan.block_rows = plan.rows;
   }
 

@@ -32,7 +32,7 @@ struct KvSplits {
   }
 };
 
-// The same run of rows for each of a run of KV heads.
+// The same run of rows for each of a run of KV heads, which share their scales.
 struct RowBlock {
   Sequence sequence;
   KvSplits splits;

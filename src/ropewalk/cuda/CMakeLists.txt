@@ -19,13 +19,13 @@ endfunction()
 
 add_library(ropewalk_cuda_sm90 OBJECT linear/few_rows_sm90.cu linear/many_rows_sm90.cu)
 set_target_properties(ropewalk_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-add_instances(ropewalk_cuda_sm90 sm90 sm90/launch 64 128 192 256 576)
+add_instances(ropewalk_cuda_sm90 sm90 sm90/launch 64 128 192 256 512 576)
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cc *.cu)
 list(FILTER portable_sources EXCLUDE REGEX "sm90\\.cu$")
 add_library(ropewalk_cuda STATIC ${portable_sources} $<TARGET_OBJECTS:ropewalk_cuda_sm90>)
 set_target_properties(ropewalk_cuda PROPERTIES CUDA_ARCHITECTURES "${ROPEWALK_CUDA_ARCHITECTURES}")
-add_instances(ropewalk_cuda decode decode/kernel 64 128 256 576)
+add_instances(ropewalk_cuda decode decode/kernel 64 128 256 512 576)
 add_instances(ropewalk_cuda sm80 prefill_sm80/kernel 64 128 256)
 
 target_link_libraries(ropewalk_cuda PRIVATE ${CMAKE_DL_LIBS})

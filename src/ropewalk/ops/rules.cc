@@ -44,12 +44,6 @@ void CheckHeadDim(const char* what, int dim, int limit) {
   Refuse(what, " is ", dim, ", expected a multiple of ", kHeadDimStep, " up to ", limit);
 }
 
-bool IsLatent(const AttentionParams& p) {
-  return p.v.data == p.k.data && p.v.page_stride == p.k.page_stride &&
-         p.v.head_stride == p.k.head_stride && p.v.slot_stride == p.k.slot_stride &&
-         p.v_dim <= p.qk_dim;
-}
-
 void CheckHeads(const AttentionParams& p) {
   CheckRange("the number of query heads Hq", p.num_qo_heads, 1, kMaxHeads);
   CheckRange("the number of KV heads Hkv", p.num_kv_heads, 1, kMaxHeads);
@@ -57,9 +51,8 @@ void CheckHeads(const AttentionParams& p) {
     Refuse("q has ", p.num_qo_heads, " heads, expected a multiple of the ", p.num_kv_heads,
            " KV heads");
   }
-  const bool latent = IsLatent(p);
-  CheckHeadDim("the head size D", p.qk_dim, latent ? kMaxLatentKeyDim : kMaxHeadDim);
-  CheckHeadDim("the value head size Dv", p.v_dim, latent ? kMaxLatentValueDim : kMaxHeadDim);
+  CheckHeadDim("the head size D", p.qk_dim, kMaxLatentKeyDim);
+  CheckHeadDim("the value head size Dv", p.v_dim, kMaxHeadDim);
 }
 
 void CheckAlignment(const char* name, const void* data, DType dtype,
@@ -77,12 +70,18 @@ void CheckAlignment(const char* name, const void* data, DType dtype,
 }
 
 void CheckAlignment(const AttentionParams& p) {
-  CheckAlignment("q", p.q.data, p.dtype, {p.q.token_stride, p.q.head_stride});
-  CheckAlignment(p.table.paged ? "pages" : "k", p.k.data, p.kv_dtype,
+  const Padding& padding = p.padding;
+  const bool pages = !p.table.IsOnePageEach();
+  CheckAlignment(
+      "q", p.q.data, p.dtype,
+      {p.q.token_stride, p.q.head_stride, padding.q_gap + padding.tokens * p.q.token_stride});
+  CheckAlignment(pages ? "pages" : "k", p.k.data, p.kv_dtype,
                  {p.k.page_stride, p.k.head_stride, p.k.slot_stride});
-  CheckAlignment(p.table.paged ? "pages (values)" : "v", p.v.data, p.kv_dtype,
+  CheckAlignment(pages ? "pages (values)" : "v", p.v.data, p.kv_dtype,
                  {p.v.page_stride, p.v.head_stride, p.v.slot_stride});
-  CheckAlignment("out", p.out.data, p.dtype, {p.out.token_stride, p.out.head_stride});
+  CheckAlignment("out", p.out.data, p.dtype,
+                 {p.out.token_stride, p.out.head_stride,
+                  padding.out_gap + padding.tokens * p.out.token_stride});
 }
 
 void CheckNorm(const Norm& norm) {
@@ -128,10 +127,14 @@ void CheckRules(const AttentionParams& p, const Device& device) {
   CheckHeads(p);
   CheckTokens(p.num_tokens, p.num_qo_heads);
   CheckRange("the number of sequences", p.num_sequences, 0, kMaxSequences);
-  if (p.table.paged) CheckPool(p.table.num_pages, p.table.page_size);
-  const bool fp8 = p.kv_dtype == DType::kFloat8E4M3;
+  if (p.table.row_pages == 1) {
+    CheckRange("the number of keys", p.table.page_size, 0, kMaxSequenceLength);
+  } else if (p.table.paged) {
+    CheckPool(p.table.num_pages, p.table.page_size);
+  }
+  const bool fp8 = IsFp8(p.kv_dtype);
   if (fp8 && p.dtype == DType::kFloat32) {
-    Refuse("q has dtype float32, expected float16 or bfloat16 with float8_e4m3fn pages");
+    Refuse("q has dtype float32, expected float16 or bfloat16 with FP8 pages");
   }
   if (!std::isfinite(p.sm_scale)) {
     Refuse("sm_scale is ", p.sm_scale, " in float32, expected a finite number");
@@ -141,11 +144,9 @@ void CheckRules(const AttentionParams& p, const Device& device) {
   if (p.soft_cap != 0) CheckScale("soft_cap", p.soft_cap);
   CheckRange("window", p.mask.window, 0, INT32_MAX);
   CheckRotation(p.rotation, p.qk_dim);
-  if (p.rotation.dim > 0 && (fp8 || p.qk_dim > kMaxHeadDim)) {
-    Refuse("inline RoPE was asked for, expected it only without FP8 pages or MLA");
-  }
-  if (p.bias && p.qk_dim > kMaxHeadDim) {
-    Refuse("a bias is set, expected it only with head sizes up to ", kMaxHeadDim);
+  if (p.rotation.dim > 0 && (fp8 || Max(p.qk_dim, p.v_dim) > kMaxInlineRopeDim)) {
+    Refuse("inline RoPE was asked for, expected it only without FP8 pages and with heads of up to ",
+           kMaxInlineRopeDim);
   }
   if (device.is_cuda) CheckAlignment(p);
 }

@@ -33,7 +33,7 @@ def create(device="cpu", **changes):
         ({"num_qo_heads": 5}, "num_qo_heads is 5, expected a multiple of num_kv_heads"),
         ({"num_kv_heads": None}, "num_kv_heads is null"),
         ({"head_dim": 20}, "head_dim is 20, expected a multiple of 8"),
-        ({"head_dim": 264}, "head_dim is 264.*256"),
+        ({"head_dim": 520}, "head_dim is 520.*512"),
         ({"dtype": "float64"}, "dtype is 'float64'"),
         ({"device": "metal"}, "device is 'metal'"),
         ({"device": "cuda:99"}, "device is 'cuda:99', which is unavailable"),

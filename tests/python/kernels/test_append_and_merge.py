@@ -90,18 +90,19 @@ def test_attention_reads_what_the_fused_rope_wrote(device, stored):
     reference.assert_attention_close(out, reference.attention(to_numpy(q), *kept), "float16")
 
 
-def check_merge(device, dtype, shape, target=None):
+def check_merge(device, dtype, shape, target=None, empty=-np.inf):
     rng = np.random.default_rng(0)
     a, b = normal(rng, shape, dtype), normal(rng, shape, dtype)
     lse_a, lse_b = 4 * normal(rng, (2, *shape[:2]), "float32")
     lse_a[0], lse_b[0] = -1e5, -1e5 + 1
     lse_a[1], lse_b[1] = 3e4, -3e4
     # Empty on one side, on the other, and on both. An empty side's values must not be used.
-    lse_a[[2, 4]], a[[2, 4]] = -np.inf, np.nan
-    lse_b[[3, 4]], b[[3, 4]] = -np.inf, np.inf
+    lse_a[[2, 4]], a[[2, 4]] = empty, np.nan
+    lse_b[[3, 4]], b[[3, 4]] = empty, np.inf
     tensors = [to_torch(x, device) for x in (a, lse_a, b, lse_b)]
     out, lse = ropewalk.merge_states(*tensors, out=None if target is None else tensors[target])
     assert target is None or out is tensors[target]
+    lse_a[[2, 4]] = lse_b[[3, 4]] = -np.inf
     reference.assert_attention_close(out, reference.merge(a, lse_a, b, lse_b), dtype, lse=lse)
     assert_same_bits(out[2:4], np.stack([b[2], a[3]]), "a side merged with an empty one")
 
@@ -111,6 +112,11 @@ def check_merge(device, dtype, shape, target=None):
 @pytest.mark.parametrize("target", [None, 0, 2], ids=["new", "into-a", "into-b"])
 def test_merge(device, dtype, shape, target):
     check_merge(device, dtype, shape, target)
+
+
+@every_dtype
+def test_flash_attentions_mark_of_an_empty_side(device, dtype):
+    check_merge(device, dtype, (20, 3, 72), empty=np.inf)
 
 
 @every_dtype

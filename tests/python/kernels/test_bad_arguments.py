@@ -44,7 +44,9 @@ def test_mismatched_lengths(device, name):
     for argument in set(call.names("ifV")) - free:
         arguments = call.on(device)
         arguments[argument] = arguments[argument][:-1]
-        assert_refused(name, arguments, ValueError, f"(has shape.*{argument}|{argument} has shape)")
+        assert_refused(
+            name, arguments, ValueError, f"(has shape.*{argument}|{argument} has (shape|size))"
+        )
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,27 @@ def test_mismatched_lengths(device, name):
         ("append_paged_kv-pair", {"v_scale": 0.0}, "v_scale is 0"),
         ("ragged_attention-out", {"window": 0}, "window is 0, expected at least 1"),
         ("ragged_attention-out", {"soft_cap": -1.0}, "soft_cap is -1"),
+        ("ragged_attention-out", {"soft_cap": 1e-60}, "soft_cap is 1e-60"),
+        ("ragged_attention-out", {"window": -2}, "window is -2, expected at least 1"),
+        ("ragged_attention-out", {"window_right": 3}, "window_right is 3 and causal is set"),
+        ("dense_attention-out", {"window_right": -2}, "window_right is -2, expected at least 0"),
+        ("dense_attention-out", {"window_right": None}, "spans is given and causal is not"),
+        ("dense_attention-out", {"chunk": -1}, "chunk is -1"),
+        (
+            "dense_attention-lengths",
+            {"sinks": np.zeros(3, "f")},
+            "sinks has 3 heads, expected the 4",
+        ),
+        ("dense_attention-lengths", {"bias": np.zeros((20, 71), "f")}, "bias has size 71 .* keys"),
+        ("ragged_attention", {"bias": np.zeros((2, 44, 570), "f")}, "bias has size 2 .* heads"),
+        ("paged_attention", {"kv_lens": np.zeros(3, "i")}, "kv_lens is given, expected either"),
+        ("paged_attention", {"kv_starts": np.zeros(3, "i")}, "kv_starts is given, expected"),
+        ("paged_attention", {"last_page_len": None}, "last_page_len is None, expected either"),
+        ("paged_attention-blocks", {"kv_lens": None}, "kv_lens is None, expected either"),
+        ("paged_attention-blocks", {"page_indices": np.zeros(3, "i")}, "page_indices is given"),
+        ("paged_attention-blocks", {"q_indptr": None}, "q_indptr is None and there are 48"),
+        ("append_paged_kv-blocks", {"append_indptr": None}, "append_indptr is None and there"),
+        ("ragged_attention", dict.fromkeys("qkv", np.zeros((48, 4, 520), "f2")), "Dv is 520"),
         ("ragged_attention-out", {"sm_scale": np.inf}, "sm_scale is inf"),
         ("paged_attention-pair", {"k_scale": np.nan}, "k_scale is nan"),
         ("paged_attention", {"q": np.zeros((TOKENS, 3, 64), "f2")}, "q has 3 heads, expected a"),
@@ -136,8 +159,11 @@ def test_q_and_k_may_not_be_one_tensor_in_place(device):
 BAD_CONTENTS = {
     "q_indptr": [(0, -1), (2, 0), (3, TOKENS + 1), (1, 2**31 - 1)],
     "kv_indptr": [(0, -9), (2, 5), (3, KEYS + 1), (3, 2**40)],
+    "kv_lens": [(0, -1), (1, 577), (2, 2**32 + 50)],
+    "kv_starts": [(0, -1), (1, 71), (2, 2**32)],
+    "block_table": [((0, 35), -1), ((1, 1), PAGES), ((2, 6), 2**32)],
     "page_indptr": [(0, -1), (2, 1), (3, 1000), (1, -(2**63))],
-    "page_indices": [(0, -1), (37, PAGES), (44, 2**31 - 1), (44, 2**32)],
+    "page_indices": [(35, -1), (37, PAGES), (44, 2**31 - 1), (44, 2**32)],
     "last_page_len": [(0, 17), (1, -1), (2, 0), (2, 2**63 - 1)],
     "positions": [(0, -1), (47, 100), (5, 2**32)],
     "cache_loc": [(0, -2), (47, 60), (5, 2**32)],
@@ -160,7 +186,7 @@ def test_bad_index_contents_raise(device, name, monkeypatch):
     CALLS[name].results(device)
     for argument, call in corruptions(CALLS[name]):
         array = argument.removeprefix("append_")
-        assert_refused(name, call.on(device), ValueError, rf"{array}\[\d+\] is -?\d+, expected")
+        assert_refused(name, call.on(device), ValueError, rf"{array}\[[\d, ]+\] is -?\d+, expected")
 
 
 @pytest.mark.cuda
@@ -185,7 +211,7 @@ def test_unchecked_bad_indices_stay_inside_the_tensors(name, dtype, monkeypatch)
             frames.append(frame)
         if "attention" in name:  # rows that drop out of every sequence are left as they were
             width = call.arguments.get("v_head_dim", 64)
-            arguments.setdefault("out", arguments["q"].new_zeros(TOKENS, 4, width))
+            arguments.setdefault("out", arguments["q"].new_zeros(*arguments["q"].shape[:-1], width))
             arguments["return_lse"] = False
         for result in call.run(arguments):
             assert not result.float().isnan().any(), f"read outside with a bad {argument}"

@@ -1,10 +1,11 @@
-"""ropewalk.dense_attention against float64."""
+"""dense_attention against float64."""
 
 import numpy as np
 import pytest
 import torch
 
 import reference
+import ropewalk
 from arrays import FLOAT_TYPES, assert_same_bits, normal, rounded, to_numpy, to_torch
 from layer_calls import Guarded, function, place
 
@@ -43,8 +44,9 @@ def attend(device, q, k, v, bias=None, heads_first=False, causal=False, sm_scale
 
 def assert_right(out, q, k, v, bias=None, **options):
     if bias is not None:
-        bias = np.where(bias, 0, -np.inf) if bias.dtype == bool else bias.astype(np.float64)
-        bias = np.broadcast_to(bias, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+        bias = np.broadcast_to(
+            reference.additive(bias), (len(q), q.shape[2], q.shape[1], k.shape[1])
+        )
     expected = reference.concatenate(
         reference.attention(
             q[i], k[i], v[i], bias=None if bias is None else bias[i], **{"causal": False} | options
@@ -123,7 +125,88 @@ def test_views_of_a_longer_fused_tensor(device, heads_first):
         assert_right(to_numpy(out), *np.split(fused[:, :tokens], 3, 2), mask)
 
 
-def test_more_heads_in_a_batch_than_one_launch_takes(device):
+def test_more_sequences_than_one_launch_takes(device):
+    batch = 2**20 + 2
+    q, k, v = (
+        to_torch(x, device).expand(batch, -1, -1, -1)
+        for x in make((1, 1, 3, 1, 1, 8, 8), "float16")
+    )
+    numbers = torch.arange(batch, device=device)
+    options = {"kv_lens": numbers % 3 + 1, "alibi_slopes": (numbers % 3.0)[:, None]}
+    options["bias"] = (numbers[:, None, None, None] + torch.arange(3, device=device)) % 3.0
+    options["spans"] = numbers.new_zeros(batch, 1, 2)
+    out = ropewalk.dense_attention(q, k, v, heads_first=False, **options)
+    assert_same_bits(out[-3:], out[:3])
+    assert_same_bits(out[0], v[0, :1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "heads"),
+    [
+        ("float16", 64, (4, 2)),
+        ("bfloat16", 128, (3, 1)),
+        ("float16", 512, (2, 2)),
+        ("float32", 8, (2, 1)),
+    ],
+)
+@pytest.mark.parametrize("layout", ["BHSD", "BSHD", "SBHD"])
+@pytest.mark.parametrize("biased", [False, True])
+def test_padding_on_either_side(device, dtype, dim, heads, layout, biased):
+    """The padding holds NaN. Spans and the bias count slots, and the other masks count keys."""
+    q_lens, kv_starts, kv_lens = np.array(
+        [[150, 1, 70, 0, 5, 150], [0, 17, 131, 3, 9, 200], [333, 300, 207, 9, 9, 333]]
+    )
+    q, k, v = make((6, 150, 333, *heads, dim, dim), dtype)
+    slots, spans = np.arange(333), np.array([[[140, 260]]] * 6)
+    padding = (slots < kv_starts[:, None]) | (slots >= kv_lens[:, None])
+    k[padding] = v[padding] = q[np.arange(150) >= q_lens[:, None]] = np.nan
+    bias, slopes = (
+        normal(np.random.default_rng(0), (6, 1, 150, 333), dtype),
+        np.float32([0.1, 0, 0.02, 1])[: heads[0]],
+    )
+    tensors = {"q_lens": q_lens, "kv_starts": kv_starts, "kv_lens": kv_lens, "spans": spans}
+    tensors |= {"bias": bias, "alibi_slopes": slopes} if biased else {}
+
+    def laid_out(x):
+        stored = to_torch(np.einsum(f"BSHD->{layout}", x), device)
+        return torch.einsum(f"{layout}->BHSD", stored)
+
+    out = laid_out(np.full_like(q, 7))
+    _, lse = ropewalk.dense_attention(
+        *map(laid_out, (q, k, v)),
+        **{name: to_torch(x, device) for name, x in tensors.items()},
+        chunk=256,
+        out=out,
+        return_lse=True,
+    )
+    out, lse = out.transpose(1, 2), lse.transpose(1, 2)
+    for i, (rows, start, end) in enumerate(zip(q_lens, kv_starts, kv_lens, strict=True)):
+        both = reference.alibi(slopes, rows, end - start) + reference.additive(
+            bias[i, :, :rows, start:end]
+        )
+        expected = reference.attention(
+            q[i, :rows],
+            k[i, start:end],
+            v[i, start:end],
+            mask=reference.visible_keys(rows, end - start, chunk=256, spans=spans[i] - start),
+            bias=both if biased else None,
+        )
+        reference.assert_attention_close(out[i, :rows], expected, dtype, lse=lse[i, :rows])
+        assert (out[i, rows:] == 7).all()
+
+
+def test_a_long_batch_with_heads_first(device):
+    """Long enough for a cluster on Hopper, and with the options that only Python's form names."""
+    q, k, v = make((2, 600, 600, 2, 1, 128, 128), "bfloat16")
+    options = {"window": 300, "soft_cap": 5.0, "sinks": np.float32([1, 3])}
+    inputs = [to_torch(x.swapaxes(1, 2), device) for x in (q, k, v)]
+    out = ropewalk.dense_attention(
+        *inputs, **options | {"sinks": to_torch(options["sinks"], device)}
+    )
+    assert_right(to_numpy(out.transpose(1, 2)), q, k, v, causal=True, **options)
+
+
+def test_a_batch_with_more_heads_than_one_sequence_may_have(device):
     q, k, v = make((70, 2, 3, 64, 32, 8, 8), "float16")
     check(device, q, k, v, normal(np.random.default_rng(4), (70, 64, 1, 3), "float16"), True)
 

@@ -164,8 +164,9 @@ def test_65536_sequences(device, heads):
         ({"heads": 4097}, "heads Hq is 4097, expected at most the limit of 4096"),
         ({"page_size": 2**24 + 1}, "page size is 16777217, expected at most the limit of 16777216"),
         ({"pages": 2**30 + 1}, "pages has shape .* limit of 1073741824"),
-        ({"dim": 264}, "head size D is 264, expected a multiple of 8 up to 256"),
-        ({"dim": 12}, "head size D is 12, expected a multiple of 8 up to 256"),
+        ({"dim": 584}, "head size D is 584, expected a multiple of 8 up to 576"),
+        ({"dim": 520}, "head size Dv is 520, expected a multiple of 8 up to 512"),
+        ({"dim": 12}, "head size D is 12, expected a multiple of 8 up to 576"),
     ],
 )
 def test_sizes_beyond_the_limits_are_refused(device, sizes, message):

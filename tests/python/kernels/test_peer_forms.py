@@ -48,15 +48,15 @@ def test_sinks_may_have_the_models_type(device, name, dtype):
 
 
 @pytest.mark.cuda
-def test_a_graph_follows_16_bit_sinks_and_refuses_a_scale_on_the_device():
+def test_a_graph_follows_16_bit_sinks_and_scales_on_the_device():
     call = CALLS["paged_attention"]
     arguments = call.on("cuda") | {"sinks": torch.zeros(4, dtype=torch.bfloat16, device="cuda")}
-    graph, scale = torch.cuda.CUDAGraph(), torch.ones((), device="cuda")
+    arguments |= {"k_scale": torch.ones((), device="cuda"), "v_scale": torch.ones(2, device="cuda")}
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = call.run(arguments)
-        with pytest.raises(TypeError, match="k_scale is a tensor, expected a float in a"):
-            call.run(arguments | {"k_scale": scale})
-    arguments["sinks"].fill_(6)
+    for name, value in {"sinks": 6, "k_scale": 0.3, "v_scale": 1.7}.items():
+        arguments[name].fill_(value)
     graph.replay()
     assert_all_same(results, map(to_numpy, call.run(arguments)))
 
@@ -69,8 +69,8 @@ def test_a_scale_may_be_a_tensor_of_one_element(device, name):
         wrapped = {n: wrap(x) for n, x in scales.items()}
         assert_all_same(call.run(call.on(device) | wrapped), call.results(device))
     for scale in scales:
-        with pytest.raises(ValueError, match=rf"{function_of(name)}: {scale} has shape \[2\]"):
-            call.run(call.on(device) | {scale: torch.ones(2)})
+        with pytest.raises(ValueError, match=rf"{function_of(name)}: {scale}s? has shape \[3\]"):
+            call.run(call.on(device) | {scale: torch.ones(3, device=device)})
 
 
 @pytest.mark.parametrize("by_head", [False, True])

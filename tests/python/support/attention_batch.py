@@ -25,11 +25,20 @@ class Case:
     v_dim: int | None = None
     page_size: int = 16
     fp8: bool = False
+    fp8_type: str = FP8
+    head_scales: bool = False  # tensors with a scale for each KV head
+    block_table: bool = False
     causal: bool = True
     sm_scale: float | None = None
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
+    window_right: int | None = None
+    chunk: int | None = None
+    spans: tuple = ()  # (begin, end) in sequence 0; sequence i has them i keys later
+    alibi: int = 0  # the rank of the slopes
+    bias: str | None = None  # its dtype, or "q" for that of q
+    bias_shape: str = "BHRK"  # a 1 in place of a letter broadcasts
     scores: str = "random"  # or "flat", "rising", "falling" along the keys
     strided: bool = False  # gaps between the heads and the tokens of q and out
     index: str = "int32"
@@ -47,11 +56,39 @@ class Case:
 
     @property
     def kv_dtype(self):
-        return FP8 if self.fp8 else self.dtype
+        return self.fp8_type if self.fp8 else self.dtype
 
     @property
     def sink_logits(self):
         return np.linspace(-2, 6, self.heads[0], dtype=np.float32) if self.sinks else None
+
+    @property
+    def scales(self):
+        """[2, Hkv]: of the keys and of the values."""
+        scales = np.array([[x] for x in FP8_SCALES.values()]) if self.fp8 else np.ones((2, 1))
+        if self.head_scales:
+            steps = np.arange(self.heads[1])
+            scales = (scales * [1.1 + 0.7 * steps, 3.3 / (1 + steps)]).astype(np.float32)
+        return scales[[0, 0]] if self.layout == "mla" else scales
+
+    def spans_of(self, sequence):
+        return np.array(self.spans, np.int64).reshape(-1, 2) + sequence
+
+    def slopes_of(self, sequence):
+        slopes = np.geomspace(0.5, 0.002, self.heads[0], dtype=np.float32)
+        return slopes / np.float32(1 + sequence if self.alibi == 2 else 1)
+
+    def make_bias(self):
+        sizes = [len(self.lengths), self.heads[0], *np.max(self.lengths, 0)]
+        shape = [
+            1 if x == "1" else n for x, n in zip(self.bias_shape[::-1], sizes[::-1], strict=False)
+        ]
+        values = normal(np.random.default_rng(1), shape[::-1], "float32")
+        if self.bias == "bool":
+            return values > -0.5
+        return rounded(
+            np.where(values < -1.5, -np.inf, 2 * values), self.bias.replace("q", self.dtype)
+        )
 
 
 class Sequence(NamedTuple):
@@ -87,22 +124,29 @@ def make_sequences(case, seed=0):
 
 
 def expected_for(case, sequences):
-    k_scale, v_scale = FP8_SCALES.values() if case.fp8 else (1, 1)
-    if case.layout == "mla":
-        v_scale = k_scale
-    return reference.concatenate(
-        reference.attention(
+    k_scale, v_scale = case.scales[..., None]
+    if case.bias:
+        shape = len(case.lengths), case.heads[0], *np.max(case.lengths, 0)
+        biases = np.broadcast_to(reference.additive(case.make_bias()), shape)
+
+    def attend(index, q, k, v):
+        sizes = len(q), len(k)
+        masks = case.causal, case.window, case.window_right, case.chunk, case.spans_of(index)
+        bias = biases[index, :, : len(q), : len(k)] if case.bias else None
+        if case.alibi:
+            bias = reference.alibi(case.slopes_of(index), *sizes) + (bias if case.bias else 0)
+        return reference.attention(
             q,
             k.astype(np.float64) * k_scale,
             v.astype(np.float64) * v_scale,
-            causal=case.causal,
             sm_scale=case.sm_scale,
-            window=case.window,
             soft_cap=case.soft_cap,
             sinks=case.sink_logits,
+            mask=reference.visible_keys(*sizes, *masks),
+            bias=bias,
         )
-        for q, k, v in sequences
-    )
+
+    return reference.concatenate(attend(i, *sequence) for i, sequence in enumerate(sequences))
 
 
 def page_table(lengths, page_size, seed):
@@ -112,6 +156,14 @@ def page_table(lengths, page_size, seed):
     page_indices = 1 + np.random.default_rng(seed).permutation(counts.sum() + 1)[:-1]
     last_page_len = np.where(counts > 0, lengths - (counts - 1) * page_size, 0)
     return indptr(counts), page_indices, last_page_len, counts.sum() + 3
+
+
+def block_table(page_indptr, page_indices):
+    """With a column to cut off in front, and padded with ids that no pool has."""
+    counts = np.diff(page_indptr)
+    table = np.resize([-1, 2**31 - 1, -(2**31)], (len(counts), counts.max(initial=0) + 1))
+    table[:, 1:][np.arange(table.shape[1] - 1) < counts[:, None]] = page_indices
+    return table
 
 
 def slots_of(lengths, page_size, page_indptr, page_indices):
@@ -204,6 +256,13 @@ class Batch:
             pages = tuple(to_torch(pool(x), self.device).transpose(1, 2) for x in (k, v))
         else:
             pages = to_torch(np.stack([pool(k), pool(v)], 1).swapaxes(2, 3), self.device)
+        if self.case.block_table:
+            table = block_table(page_indptr, page_indices)
+            return {
+                "pages": pages,
+                "block_table": self._indices(table)[:, 1:],
+                "kv_lens": self._indices(lengths),
+            }
         return {
             "pages": pages,
             "page_indptr": self._indices(page_indptr),
@@ -217,7 +276,19 @@ class Batch:
         options |= {"window": case.window, "soft_cap": case.soft_cap}
         if case.sinks:
             options["sinks"] = to_torch(case.sink_logits, self.device)
+        if case.window_right is not None or case.chunk:
+            options |= {"window_right": case.window_right, "chunk": case.chunk}
+        batch = range(len(self.sequences))
+        if case.spans:
+            options["spans"] = self._indices([case.spans_of(i) for i in batch])
+        if case.alibi:
+            slopes = to_torch([case.slopes_of(i) for i in batch], self.device)
+            options["alibi_slopes"] = slopes if case.alibi == 2 else slopes[0]
+        if case.bias:
+            options["bias"] = to_torch(case.make_bias(), self.device)
+        scales = FP8_SCALES if case.fp8 else {}
+        if case.head_scales:
+            scales = dict(zip(FP8_SCALES, to_torch(case.scales, self.device), strict=True))
         if case.layout == "mla":
-            kv_scale = FP8_SCALES["k_scale"] if case.fp8 else None
-            return options | {"v_head_dim": case.value_dim, "kv_scale": kv_scale}
-        return options | FP8_SCALES if case.fp8 else options
+            return options | {"v_head_dim": case.value_dim, "kv_scale": scales.get("k_scale")}
+        return options | scales

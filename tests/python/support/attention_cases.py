@@ -5,7 +5,7 @@ and any other a prefill kernel, so most settings come as a "decode" and a "prefi
 then tells which kernel is wrong.
 """
 
-from arrays import FLOAT_TYPES
+from arrays import E5M2, FLOAT_TYPES
 from attention_batch import Case
 
 HALVES = ("float16", "bfloat16")
@@ -110,6 +110,69 @@ add("mixed-mla-fp8", MIXED, heads=(16, 1), fp8=True, **MLA)
 add("mixed-mla-small-latent", MIXED, layout="mla", dim=48, v_dim=32, page_size=3)
 add("mixed-mla-latent256", MIXED, layout="mla", dim=288, v_dim=256, strided=True)
 
+# Each mask on each kind of kernel. FP8 takes the portable prefill on every GPU.
+SPANS = ((3, 9), (60, 150), (0, 0), (140, 400), (690, 700))
+for name, settings in {
+    "two-sided": {"causal": False, "window": 40, "window_right": 70},
+    "right-only": {"causal": False, "window_right": 1},
+    "chunk": {"chunk": 100},
+    "chunk-noncausal-window": {"chunk": 48, "causal": False, "window": 30},
+    "spans": {"spans": SPANS},
+    "spans-window-chunk": {"spans": SPANS, "window": 33, "chunk": 256, "index": "int64"},
+    "alibi": {"alibi": 1},
+    "alibi-noncausal-capped": {"alibi": 2, "causal": False, "soft_cap": 4.0, "sinks": True},
+    "bias": {"bias": "q", "causal": False},
+    "bias-alibi": {"bias": "float32", "bias_shape": "H1K", "alibi": 2, "window": 150},
+    "bias-of-rows": {"bias": "q", "bias_shape": "B1R1", "sinks": True},
+    "bool": {"bias": "bool", "bias_shape": "B1RK", "soft_cap": 6.0},
+}.items():
+    add(f"mixed-{name}-ragged", MIXED, layout="ragged", dim=128, **settings)
+    add(f"mixed-{name}-dim256", MIXED, dim=256, dtype="bfloat16", heads=(3, 1), **settings)
+    add(f"mixed-{name}-fp8", MIXED, fp8=True, heads=(6, 2), **settings)
+    add(f"mixed-{name}-float32", MIXED, dtype="float32", dim=16, block_table=True, **settings)
+    add(f"mixed-{name}-dim512", ((1, 300), (70, 200), (9, 77)), dim=512, heads=(2, 1), **settings)
+    add(f"mixed-{name}-mla", ((1, 300), (9, 145)), heads=(5, 1), **MLA, **settings)
+add("mixed-bias-dim64", MIXED, bias="q", dtype="bfloat16")
+add("mixed-bias-qk192-v128", MIXED, layout="ragged", dim=192, v_dim=128, bias="bool")
+add("mixed-bias-latent256", MIXED, layout="mla", dim=288, v_dim=256, bias="q", bias_shape="RK")
+add("long-alibi", ((1, 9000), (20, 6200)), alibi=1)
+add("long-chunk", ((1, 20000), (20, 15000)), chunk=8192, heads=(2, 1))
+add(
+    "prefill-long-two-sided",
+    ((1100, 1100),),
+    heads=(2, 1),
+    dim=128,
+    causal=False,
+    window=65,
+    window_right=64,
+)
+
+for layout in ("paged", "pair", "mla"):
+    add(f"mixed-blocks-{layout}", MIXED, layout=layout, block_table=True, dim=128)
+add("mixed-blocks-page1", MIXED, block_table=True, page_size=1, index="int64", window=50)
+add("mixed-blocks-one-page", MIXED, block_table=True, page_size=701, dtype="bfloat16")
+add("mixed-blocks-no-keys", ((1, 0), (70, 0)), block_table=True)
+add("splits-blocks", ((20, 6144), (1, 9001), (33, 50)), block_table=True)
+
+for dtype in FLOAT_TYPES:
+    add_both(f"dim512-{dtype}", dim=512, heads=(8, 4), dtype=dtype)
+add("mixed-dim512-ragged", MIXED, dim=512, heads=(8, 1), layout="ragged", strided=True)
+add("mixed-dim512-page3", MIXED, dim=512, heads=(1, 1), page_size=3, dtype="bfloat16")
+add("mixed-dim512-group40", ((1, 150), (7, 90)), dim=512, heads=(40, 1), sinks=True, window=70)
+add("mixed-dim512-fp8", MIXED, dim=512, heads=(2, 2), fp8=True)
+add("prefill-dim512-long", ((600, 600),), dim=512, heads=(2, 1), layout="ragged")
+add("splits-dim512", ((1, 9000), (20, 3500)), dim=512, heads=(2, 1))
+for dim, v_dim in ((264, 264), (320, 320), (384, 64), (64, 512), (576, 512)):
+    add(f"mixed-qk{dim}-v{v_dim}", MIXED, layout="pair", dim=dim, v_dim=v_dim, heads=(2, 1))
+
+for dtype in HALVES:
+    add(f"mixed-e5m2-{dtype}", MIXED, fp8=True, fp8_type=E5M2, dtype=dtype, dim=128)
+    add(f"mixed-head-scales-{dtype}", MIXED, fp8=True, head_scales=True, dtype=dtype, heads=(6, 3))
+add("mixed-head-scales-16-bit", MIXED, head_scales=True, sinks=True, soft_cap=5.0)
+add("mixed-head-scales-float32", MIXED, head_scales=True, dtype="float32")
+add("mixed-head-scales-mla", MIXED, heads=(2, 1), fp8=True, fp8_type=E5M2, head_scales=True, **MLA)
+add("splits-head-scales", ((1, 9000), (20, 6200)), head_scales=True)
+
 add("decode-long", ((1, 20000), (1, 5), (4, 9001)), heads=(4, 1), dim=128)
 add("decode-long-float32", ((1, 20000),), heads=(2, 1), dtype="float32")
 add("decode-long-rising", ((1, 12345),), dtype="bfloat16", scores="rising", sinks=True)
@@ -156,6 +219,10 @@ for name, settings in {
     "group40": {"heads": (40, 1)},
     "fp8": {"fp8": True, "dim": 128},
     "fp8-dim72": {"fp8": True, "dim": 72, "dtype": "bfloat16"},
+    "dim512": {"dim": 512},
+    "blocks-masks": {"block_table": True, "chunk": 100, "spans": ((100, 130),)},
+    "bias": {"bias": "q", "alibi": 2},
+    "e5m2-bool": {"fp8": True, "fp8_type": E5M2, "head_scales": True, "bias": "bool"},
     "mla16": {"heads": (16, 1), **MLA},
 }.items():
     add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})

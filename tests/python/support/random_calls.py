@@ -7,12 +7,14 @@ import math
 import numpy as np
 import tvm_ffi
 
-from arrays import FLOAT_TYPES, FP8, rounded
+from arrays import E5M2, FLOAT_TYPES, FP8, rounded
 from raw_tensors import DTYPES, Memory, RawTensor
 
 # Those of the cache that the tests pass for a `cache` argument.
 CACHE_SIZES = {"T": 3, "Hq": 4, "Hkv": 2, "D": 16}
 CACHE_DTYPE = "float16"
+
+PAGE_TABLES = ("page_indptr", "page_indices", "last_page_len", "block_table", "kv_lens")
 
 ODD_INTS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 7, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1]
 ODD_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-320, 1e-40, 1e30, 1e300, 0.5]
@@ -69,9 +71,11 @@ def plausible(rng, parameters, device, known):
     sizes |= {"rotary_dim": 8, "max_position": 6, "slots": 7}
     if names & {"norm", "gate", "logits", "heads_first"}:
         sizes, known = _layer_call(rng, names, sizes, known)
+    if names & {"block_table", "spans"}:
+        sizes, known = _attention_call(rng, sizes, known)
     dtypes = {
         "real": real,
-        "stored": rng.choice([real, FP8]),
+        "stored": rng.choice([real, real, FP8, E5M2]),
         "table": rng.choice([real, "float32"]),
         "weights": rng.choice([real, "bfloat16"]),
         "mask": rng.choice([real, "float32", "bool"]),
@@ -81,13 +85,15 @@ def plausible(rng, parameters, device, known):
     def value_of(parameter):
         if parameter.name in known:
             return known[parameter.name]
-        if parameter.optional and rng.random() < 0.3:
+        if parameter.optional and parameter.name not in PAGE_TABLES and rng.random() < 0.3:
             return None
         if parameter.kind == "Tensor":
             return TensorPlan(np.zeros(1), real, [], device)
         if not parameter.shapes:
             return _scalar(rng, parameter, sizes)
         shape = [eval(formula, {}, sizes) for formula in rng.choice(parameter.shapes)]
+        if parameter.name.endswith("_scales"):
+            return TensorPlan(np.array([0.5, 3.0]), "float32", shape, device)
         if parameter.kind != "index":
             return TensorPlan(np.sin(np.arange(61.0)), dtypes[parameter.kind], shape, device)
         values = _indices(parameter.name, sizes)
@@ -116,6 +122,20 @@ def _layer_call(rng, names, sizes, known):
     return sizes, known
 
 
+def _attention_call(rng, sizes, known):
+    """One of the two forms of a page table, and masks that fit the batch."""
+    sizes = sizes | {"W": 5, "R": 2, "Hk": rng.choice([1, sizes["Hkv"]]), "Hv": sizes["Hkv"]}
+    if rng.random() < 0.5:
+        known = known | {"k_scales": None, "v_scales": None}
+    if "heads_first" in known:
+        return sizes, known
+    for axis, count in enumerate([sizes["B"], sizes["Hq"], sizes["T"], 20]):
+        sizes[f"M{axis}"] = rng.choice([1, count])
+    return sizes, known | dict.fromkeys(
+        rng.choice([PAGE_TABLES[:3], (*PAGE_TABLES[3:], "kv_starts")])
+    )
+
+
 def _scalar(rng, parameter, sizes):
     if parameter.kind == "bool":
         return rng.random() < 0.5
@@ -134,10 +154,14 @@ def _indices(name, sizes):
         return 5 * np.arange(batch + 1)
     if name.endswith("indptr"):
         return np.arange(batch + 1) * tokens // batch
-    if name == "page_indices":
+    if name in ("page_indices", "block_table"):
         return np.arange(sizes["N"])[::-1]
     if name in ("last_page_len", "length_info"):
         return np.repeat([3, 2, 1], batch)
+    if name in ("kv_lens", "q_lens"):
+        return np.array([1 if "K1" in sizes else 17])
+    if name == "kv_starts":
+        return np.array([0, 1])
     if name == "tree":
         return np.array([[node, tokens] for node in range(tokens)])
     return np.arange(6)
@@ -247,9 +271,8 @@ def _allocate(plan):
     places = tensor.element_bytes()
     tensor.byte_offset = plan.misalignment - int(places.min(initial=0))
     content = np.zeros(tensor.byte_offset + places.max(initial=0) + 1, np.uint8)
-    dtype = {"float8_e5m2": FP8}.get(plan.dtype, plan.dtype)
     with np.errstate(all="ignore"):
-        elements = rounded(np.resize(plan.values, len(places)), dtype)
+        elements = rounded(np.resize(plan.values, len(places)), plan.dtype)
     content[places + tensor.byte_offset] = elements.view(np.uint8).reshape(places.shape)
     tensor.memory = Memory(content, "cuda" if plan.device == "cuda" else "cpu")
     return tensor

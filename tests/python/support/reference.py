@@ -42,11 +42,27 @@ def concatenate(results):
     return Attention(*(np.concatenate(parts) for parts in zip(*results, strict=True)))
 
 
-def visible_keys(rows, keys, causal=True, window=None):
+def visible_keys(rows, keys, causal=True, window=None, window_right=None, chunk=None, spans=()):
     """[rows, keys] of bool, where the rows are the last keys."""
+    own, key = np.arange(keys - rows, keys)[:, None], np.arange(keys)
+    visible = key <= own if causal else np.ones((rows, keys), bool)
+    if window_right is not None:
+        visible &= key <= own + window_right
+    for begin, end in spans:
+        visible |= (begin <= own) & (own < end) & (begin <= key) & (key < end)
+    if chunk:
+        visible &= key // chunk == own // chunk
+    return visible & (own - key < window) if window else visible
+
+
+def alibi(slopes, rows, keys):
+    """[heads, rows, keys]."""
     distance = np.arange(keys - rows, keys)[:, None] - np.arange(keys)
-    visible = distance >= 0 if causal else np.ones_like(distance, bool)
-    return visible & (distance < window) if window else visible
+    return -np.asarray(slopes, np.float64)[:, None, None] * abs(distance)
+
+
+def additive(bias):
+    return np.where(bias, 0, -np.inf) if bias.dtype == bool else bias.astype(np.float64)
 
 
 def attention(

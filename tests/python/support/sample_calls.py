@@ -7,7 +7,7 @@ import numpy as np
 
 import ropewalk
 from arrays import FP8, indptr, normal, to_numpy, to_torch
-from attention_batch import page_table
+from attention_batch import block_table, page_table
 
 TOKENS, KEYS, PAGES = 48, 700, 48
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -120,6 +120,26 @@ def sample_calls(dtype="float16", seed=0):
         "append_paged_kv-mla": (new | latent | {"k": floats(TOKENS, 64), "v": None}, ("pages",)),
         "merge_states": (states,),
         "merge_states-out": (states | out, ("out",)),
+    }
+    # Drawn last, so that the calls above keep their numbers and their digests.
+    blocks = {
+        "block_table": indices(block_table(page_indptr, page_indices)[:, 1:]),
+        "kv_lens": indices(lengths),
+    }
+    blocks["pages"] = paged["pages"]
+    masks = {"spans": indices([[[seed, 25], [560, 569]]] * 3), "chunk": 256}
+    masks["alibi_slopes"] = abs(floats(3, 4, dtype="float32"))
+    dense = {"q": floats(3, 4, 20, 64), "k": floats(3, 2, 70, 64), "v": floats(3, 2, 70, 64)}
+    dense |= {"bias": floats(3, 4, 20, 70), "window_right": 2, "causal": False, "return_lse": True}
+    dense |= {
+        "kv_starts": indices(rng.integers(0, 9, 3)),
+        "kv_lens": indices(rng.integers(40, 70, 3)),
+    }
+    calls |= {
+        "paged_attention-blocks": (queries | blocks | masks,),
+        "dense_attention-lengths": (dense,),
+        "dense_attention-out": (dense | masks | {"out": floats(3, 4, 20, 64)}, ("out",)),
+        "append_paged_kv-blocks": (new | blocks, ("pages",)),
     }
     wrappers = {
         "apply_rope_with_cos_sin_cache_inplace-fused": fused_rope,

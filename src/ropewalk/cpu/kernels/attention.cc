@@ -46,7 +46,7 @@ void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& s
 
   Vec max = Load(state.max + first, count) * softmax.scale;
   Vec sum = Load(state.sum + first, count);
-  Vec factor = Splat(p.v_scale);
+  Vec factor = Splat(p.v_scale * p.v_scales[block.first_head]);
   if (p.sinks) {
     Vec sinks{};
     for (int i = 0; i < count; ++i) sinks[i] = p.sinks[heads[i]] * kLog2E;
@@ -60,13 +60,13 @@ void WriteRows(const AttentionParams& p, const RowBlock& block, const Softmax& s
 
   for (int i = 0; i < count; ++i) {
     const float* values = state.values + (first + i) * state.stride;
-    T* out = static_cast<T*>(p.out.data) + p.out.Offset(tokens[i], heads[i]);
+    T* out = static_cast<T*>(p.out.data) + p.OutOffset(block.sequence.index, tokens[i], heads[i]);
     const float row_sum = sum[i], row_factor = factor[i];
     // Adding 0 turns -0 into 0: which of them a sum holds can depend on the rows beside it.
     ForEachVector(p.v_dim, [=](int d, auto... n) {
       Store(out + d, Fma(Load(values + d) / row_sum, Splat(row_factor), Vec{}), n...);
     });
-    if (p.lse) p.lse.data[p.lse.Offset(tokens[i], heads[i])] = lse[i];
+    if (p.lse) p.Lse(block.sequence.index, tokens[i], heads[i]) = lse[i];
   }
 }
 
@@ -99,7 +99,7 @@ void AttendSplit(const AttentionParams& p, const RowBlock& block, int split, flo
 }
 
 void CombineSplits(const AttentionParams& p, const RowBlock& block, float* states) {
-  const Softmax softmax = Scaling(p).softmax;
+  const Softmax softmax = Scaling(p, block).softmax;
   const int64_t size = StateSize(p, block.Size());
   const State total(p, block.Size(), states);
   for (int split = 1; split < block.splits.count; ++split) {

@@ -195,7 +195,7 @@ __attribute__((noinline)) void AddBias(const Task& task, const Panel& panel, Key
       Store(score, task.AddBias(Load(score), bias));
     };
     // A padding mask is the same for all rows, and needs no transposing.
-    bool shared = true;
+    bool shared = !task.p.bias.slopes;
     for (int row = first; row < last; ++row) {
       shared &= task.bias_offsets[row] == task.bias_offsets[last];
     }
@@ -335,12 +335,7 @@ class TileBuffer {
   // An odd number of cache lines.
   static int Stride(int dim) { return Padded(dim) | 16; }
 
-  bool ValuesAreKeys() const {
-    const AttentionParams& p = task_.p;
-    return p.k.data == p.v.data && p.k.page_stride == p.v.page_stride &&
-           p.k.head_stride == p.v.head_stride && p.k.slot_stride == p.v.slot_stride &&
-           p.v_dim <= p.qk_dim && p.rotation.dim == 0;
-  }
+  bool ValuesAreKeys() const { return task_.p.ValuesAreKeys() && task_.p.rotation.dim == 0; }
 
   const Task& task_;
   const int k_stride_;

@@ -15,9 +15,9 @@ ROPEWALK_INLINE float ToPositiveFloat(double x) {
 
 // The queries take the scale's sign, so that the highest dot product is the highest score, and
 // the exponent of a small scale, so that a dot product overflows only if its score does.
-Scaling::Scaling(const AttentionParams& p) {
+Scaling::Scaling(const AttentionParams& p, const RowBlock& block) {
   constexpr uint64_t kExponentBits = uint64_t{0x7FF} << 52;
-  const double scale = double{p.sm_scale} * p.k_scale;
+  const double scale = double{p.sm_scale} * p.k_scale * p.k_scales[block.first_head];
   const double size = __builtin_fabs(scale);
   const double power =
       Clamp(BitCast<double>(BitCast<uint64_t>(size) & kExponentBits), 0x1p-60, 1.0);
@@ -34,7 +34,7 @@ Scaling::Scaling(const AttentionParams& p) {
 Task::Task(const AttentionParams& p, const RowBlock& block)
     : p(p),
       block(block),
-      scaling(p),
+      scaling(p, block),
       query_stride(Padded(p.qk_dim)),
       queries(Scratch(Use::kQueries, Padded(block.Size()) * query_stride)),
       tree_(TreeOf(p, block.sequence)) {
@@ -45,6 +45,7 @@ Task::Task(const AttentionParams& p, const RowBlock& block)
     RowCursor cursor(p, block);
     for (int row = 0; row < block.Size(); ++row, cursor.Next()) {
       bias_offsets[row] = p.bias.Offset(block.sequence.index, cursor.qo_head(), cursor.token());
+      if (p.bias.slopes) slopes[row] = p.bias.Slope(block.sequence.index, cursor.qo_head());
     }
   }
   if (RowsOf(p, block.sequence) <= kMaxDecodeRows) return;
@@ -73,8 +74,9 @@ void Task::LoadRows() {
     tokens[row] = token;
     begins[row] = range.begin;
     ends[row] = range.end;
-    const T* source = static_cast<const T*>(p.q.data) +
-                      p.q.Offset(sequence.queries.begin + token, cursor.qo_head());
+    const T* source =
+        static_cast<const T*>(p.q.data) +
+        p.QueryOffset(sequence.index, sequence.queries.begin + token, cursor.qo_head());
     float* target = queries + row * query_stride;
     const auto load_scaled = [=](const auto* from) {
       ForEachVector(dim,
@@ -102,18 +104,29 @@ Visibility Task::VisibilityOf(int first_row, int count) const {
 }
 
 void Task::LoadBias(int row, KeyRange keys, float* target) const {
-  const int64_t stride = p.bias.key_stride, first = bias_offsets[row] + keys.begin * stride;
-  const auto load = [=, count = keys.end - keys.begin]<class T>(const T* source) {
-    if (stride == 1) {
-      ForEachVector(count, [=](int i, auto... n) { Store(target + i, Load(source + i, n...)); });
-    } else {
-      for (int i = 0; i < RoundUp(count, kLanes); ++i) {
-        target[i] = Load(source + Min(i, count - 1) * stride, 1)[0];
-      }
+  const int count = keys.end - keys.begin;
+  const auto load = [&]<class T>(const T* source) {
+    source += bias_offsets[row];
+    if (p.bias.num_slots == 1) {
+      ForEachVector(count, [=](int i, auto...) { Store(target + i, Splat(Load(source, 1)[0])); });
+      return;
     }
+    source += block.sequence.keys.gap + keys.begin;
+    ForEachVector(count, [=](int i, auto... n) { Store(target + i, Load(source + i, n...)); });
   };
-  if (p.bias.is_bool) return load(static_cast<const Visible*>(p.bias.data) + first);
-  WithType(p.bias.dtype, [&]<class T>(T) { load(static_cast<const T*>(p.bias.data) + first); });
+  if (!p.bias.data) {
+    std::memset(target, 0, RoundUp(count, kLanes) * sizeof(float));
+  } else if (p.bias.is_bool) {
+    load(static_cast<const Visible*>(p.bias.data));
+  } else {
+    WithType(p.bias.dtype, [&]<class T>(T) { load(static_cast<const T*>(p.bias.data)); });
+  }
+  if (!p.bias.slopes) return;
+  const int first = keys.begin - OwnKey(block.sequence, tokens[row]);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec ahead = __builtin_convertvector(LaneNumbers() + (first + i), Vec);
+    Store(target + i, Fma(Larger(ahead, -ahead), Splat(-slopes[row]), Load(target + i)));
+  }
 }
 
 void Task::Locate(KeyRange keys, const void** k_rows, const void** v_rows) const {

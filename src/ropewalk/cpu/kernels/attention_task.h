@@ -21,7 +21,7 @@ struct State {
 
 // How dot products become scores.
 struct Scaling {
-  explicit Scaling(const AttentionParams& p);
+  Scaling(const AttentionParams& p, const RowBlock& block);
 
   float query_factor;  // 0 or a signed power of two, so that it rounds nothing
   Softmax softmax;
@@ -53,7 +53,7 @@ class Task {
     return ropewalk::Sees(p, block.sequence, tree_, tokens[row], {begins[row], ends[row]}, key);
   }
 
-  // Writes a row's bias for `keys` as floats, up to a whole vector. A false bool is -inf.
+  // Writes a row's bias and ALiBi for `keys` as floats, up to a whole vector. A false bool is -inf.
   void LoadBias(int row, KeyRange keys, float* target) const;
 
   // A bias of -inf hides a score whatever it is.
@@ -79,7 +79,9 @@ class Task {
   int32_t tokens[kMaxBlockRows];
   int32_t begins[kMaxBlockRows];
   int32_t ends[kMaxBlockRows];
-  int64_t bias_offsets[kMaxBlockRows];  // set only with a bias, and not for padding rows
+  // Set only with a bias, and not for padding rows.
+  int64_t bias_offsets[kMaxBlockRows];
+  float slopes[kMaxBlockRows];
 
  private:
   template <class T>

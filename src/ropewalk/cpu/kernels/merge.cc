@@ -30,6 +30,8 @@ void MergeRows(const MergeParams& p, int first_row, int count) {
     lse_a[i] = p.a_lse.data[p.a_lse.Offset(tokens[i], heads[i])];
     lse_b[i] = p.b_lse.data[p.b_lse.Offset(tokens[i], heads[i])];
   }
+  lse_a = lse_a == kInfinity ? Splat(-kInfinity) : lse_a;
+  lse_b = lse_b == kInfinity ? Splat(-kInfinity) : lse_b;
   const Softmax::Merged merged = Softmax{}.Merge(lse_a, Splat(1.0f), lse_b, Splat(1.0f));
   const Vec share_a = lse_a == -kInfinity ? Vec{} : merged.rescale_a / merged.sum;
   const Vec share_b = lse_b == -kInfinity ? Vec{} : merged.rescale_b / merged.sum;

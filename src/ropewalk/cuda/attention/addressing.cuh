@@ -21,18 +21,20 @@ __device__ __forceinline__ int PackedRows(const AttentionJob& job, const Sequenc
   return sequence.queries.size * job.group.value;
 }
 
-// For 16-bit elements.
-__device__ __forceinline__ const char* RowSource(const Rows<const void>& rows, int token,
-                                                 int head) {
-  return static_cast<const char*>(rows.data) + 2 * rows.Offset(token, head);
+// Where a row lies for TMA, at `feature`: see DescribeRows.
+__device__ __forceinline__ int4 BoxAt(const AttentionParams& p, const Sequence& sequence,
+                                      PackedRow row, int feature) {
+  const int outer = p.padding.tokens > 0 ? sequence.index : 0;
+  return {feature, row.head, row.token - outer * p.padding.tokens, outer};
 }
 
-// Null past the sequence's rows.
+// For 16-bit elements. Null past the sequence's rows.
 __device__ __forceinline__ const char* QuerySource(const AttentionJob& job,
                                                    const Sequence& sequence, int kv_head, int row) {
   if (row >= PackedRows(job, sequence)) return nullptr;
   const PackedRow at = Unpack(job, sequence, kv_head, row);
-  return RowSource(job.params.q, at.token, at.head);
+  const AttentionParams& p = job.params;
+  return static_cast<const char*>(p.q.data) + 2 * p.QueryOffset(sequence.index, at.token, at.head);
 }
 
 __device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages, Slot slot,

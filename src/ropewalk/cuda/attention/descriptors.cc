@@ -41,16 +41,20 @@ TmaDescriptor Box(const void* data, DType dtype, int dim, int panels, Axis inner
 
 }  // namespace
 
-TmaDescriptor DescribeRows(const AttentionParams& p, Rows<const void> tensor, int dim, int rows) {
+TmaDescriptor DescribeRows(const AttentionParams& p, Rows<const void> tensor, int64_t gap, int dim,
+                           int rows) {
   const int heads = Min(p.GroupSize(), rows);
   if (rows % heads != 0 || p.GroupSize() % heads != 0) return {};
+  const bool padded = p.padding.tokens > 0;
+  const int64_t tokens = padded ? p.padding.tokens : p.num_tokens;
   return Box(tensor.data, p.dtype, dim, 1, {p.num_qo_heads, tensor.head_stride, heads},
-             {p.num_tokens, tensor.token_stride, rows / heads}, {1, 0, 1});
+             {tokens, tensor.token_stride, rows / heads},
+             {padded ? p.num_sequences : 1, tokens * tensor.token_stride + gap, 1});
 }
 
 KvDescriptors DescribePages(const AttentionParams& p, int band_rows, int panels) {
   const PageTable& table = p.table;
-  const int rows = table.paged ? std::gcd(table.page_size, band_rows) : band_rows;
+  const int rows = table.IsOnePageEach() ? band_rows : std::gcd(table.page_size, band_rows);
   // The swizzle repeats every 8 rows.
   if (rows < 8) return {};
   const auto box = [&](const Pages<const void>& pages, int dim) {

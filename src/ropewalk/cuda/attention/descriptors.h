@@ -15,8 +15,10 @@ struct TmaDescriptor {
   bool all_panels = false;
 };
 
-// Coordinates: feature, head, token, 0. A box holds `rows` packed rows.
-TmaDescriptor DescribeRows(const AttentionParams& p, Rows<const void> tensor, int dim, int rows);
+// Coordinates: feature, head, token, 0; with padding, feature, head, row, sequence. A box holds
+// `rows` packed rows.
+TmaDescriptor DescribeRows(const AttentionParams& p, Rows<const void> tensor, int64_t gap, int dim,
+                           int rows);
 
 // Coordinates: feature, slot, head, page. Both have the same `box_rows`.
 struct KvDescriptors {

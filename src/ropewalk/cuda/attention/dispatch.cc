@@ -29,42 +29,49 @@ void RunBoth(AttentionJob job, Stream stream) {
   secondary(job, stream);
 }
 
+// Inline RoPE and FP8 keys must pass through registers, and `wgmma` reads keys from shared memory.
+bool TakesHopperKernel(const AttentionParams& p, Stream stream) {
+  return UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;
+}
+
 template <DType kType, int kDim>
-void RunPadded(AttentionJob job, Stream stream) {
+void RunNarrow(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  // Only this kernel reads a bias, so it takes sequences of any length.
-  if constexpr (kDim <= kMaxHeadDim) {
-    if (p.bias) return sm80::Launch<kType, kDim>(job, stream);
-  }
-  // Inline RoPE and FP8 keys must pass through registers, and `wgmma` reads keys from shared
-  // memory.
-  const bool hopper = UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;
-  job.max_decode_tokens = kMaxDecodeRows / job.group.value;
-  if (kDim <= kMaxHeadDim) {
-    job.max_decode_tokens = Max(job.max_decode_tokens, 1);
-  } else if (!hopper) {
-    job.max_decode_tokens = kMaxCount;
-  }
-  // Hopper's kernel runs MLA on `wgmma`, which a sequence must get in any batch.
-  if (hopper && kDim > kMaxHeadDim) {
-    job.max_decode_keys = kMaxMlaDecodeKeys;
+  job.max_decode_tokens = Max(kMaxDecodeRows / job.group.value, 1);
+  if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1))
+    return decode::Launch<kType, kDim>(job, stream);
+  if (TakesHopperKernel(p, stream)) {
+    if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128 && !p.bias)
+      return sm90::Launch<kType, 192>(job, stream);
     return sm90::Launch<kType, kDim>(job, stream);
   }
-  if (TakesDecodeKernel(job, p.q_indptr ? p.num_tokens : 1))
+  if (!TakesDecodeKernel(job, p.least_tokens)) return sm80::Launch<kType, kDim>(job, stream);
+  RunBoth<kType, kDim>(job, stream);
+}
+
+template <DType kType, int kDim>
+void RunWide(AttentionJob job, Stream stream) {
+  constexpr bool kMla = kDim > kMaxHeadDim;
+  const AttentionParams& p = job.params;
+  if (!TakesHopperKernel(p, stream) || (kMla && (!job.values_are_keys || p.bias))) {
+    job.max_decode_tokens = kMaxCount;
     return decode::Launch<kType, kDim>(job, stream);
-  if (hopper && kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128)
-    return sm90::Launch<kType, 192>(job, stream);
-  if (hopper) return sm90::Launch<kType, kDim>(job, stream);
-  if constexpr (kDim <= kMaxHeadDim) RunBoth<kType, kDim>(job, stream);
+  }
+  // Hopper's kernel decodes wide heads on `wgmma`, which a sequence must get in any batch.
+  job.max_decode_tokens = kMaxDecodeRows / job.group.value;
+  if (kMla) job.max_decode_keys = kMaxMlaDecodeKeys;
+  sm90::Launch<kType, kDim>(job, stream);
 }
 
 template <DType kType>
 void RunTyped(const AttentionJob& job, Stream stream) {
   const int dim = Max(job.params.qk_dim, job.params.v_dim);
-  if (dim <= 64) return RunPadded<kType, 64>(job, stream);
-  if (dim <= 128) return RunPadded<kType, 128>(job, stream);
-  if (dim <= kMaxHeadDim) return RunPadded<kType, kMaxHeadDim>(job, stream);
-  RunPadded<kType, kMaxLatentKeyDim>(job, stream);
+  if (dim <= 64) return RunNarrow<kType, 64>(job, stream);
+  if (dim <= 128) return RunNarrow<kType, 128>(job, stream);
+  if (dim <= kMaxNarrowDim) return RunNarrow<kType, kMaxNarrowDim>(job, stream);
+  if (dim <= kMaxHeadDim && (!job.values_are_keys || job.params.bias))
+    return RunWide<kType, kMaxHeadDim>(job, stream);
+  RunWide<kType, kMaxLatentKeyDim>(job, stream);
 }
 
 }  // namespace
@@ -72,7 +79,8 @@ void RunTyped(const AttentionJob& job, Stream stream) {
 void Run(const AttentionParams& params, Stream stream) {
   if (params.num_tokens == 0 || params.num_sequences == 0 || params.num_qo_heads == 0) return;
   DeviceScope scope(stream.device);
-  AttentionJob job{params, ScoreRule::Of(params), Divisor::Of(params.GroupSize())};
+  AttentionJob job{params, ScoreRule::Of(params), Divisor::Of(params.GroupSize()),
+                   Fp8Format::Of(params.kv_dtype, params.dtype)};
   Rotation& rotation = job.params.rotation;
   if (rotation.dim > 0)
     rotation.turns = DeviceTurns(rotation.turns, rotation.dim / 2, stream.device);

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int row = token - sequence.queries.begin;
   if (row < 0 || row >= sequence.queries.size) return;
 
-  const float* q = static_cast<const float*>(p.q.data) + p.q.Offset(token, head);
+  const float* q = static_cast<const float*>(p.q.data) + p.QueryOffset(sequence.index, token, head);
   for (int pair = lane; pair < p.qk_dim / 2; pair += 32) {
     queries[warp][pair] = 2 * pair < p.rotation.dim
                               ? TurnedPair(q, p.rotation, pair, QueryPosition(p, sequence, row))
@@ -74,11 +74,9 @@ __global__ void __launch_bounds__(32 * kWarps)
           Dot(p, &queries[warp][0].x,
               static_cast<const float*>(p.k.data) + p.k.Offset(slot.page, kv_head, slot.index),
               first_position + key)};
-      ShapeScores(job.scores, dot);
+      if (job.scores.shaped) ShapeScores(job, kv_head, dot);
       score = dot[0];
-      if (p.bias)
-        score = AddBias(p.bias, p.bias.Offset(sequence.index, head, row) + key * p.bias.key_stride,
-                        score);
+      AddBias<float>(p.bias, sequence, row, head, key, [&](auto visit) { visit(score, 0); });
       value = static_cast<const float*>(p.v.data) + p.v.Offset(slot.page, kv_head, slot.index);
     }
     float maximum = score;
@@ -103,12 +101,12 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 
   const RowResult result = FinishRow(job, softmax, [head] { return head; });
-  float* target = static_cast<float*>(p.out.data) + p.out.Offset(token, head);
+  float* target = static_cast<float*>(p.out.data) + p.OutOffset(sequence.index, token, head);
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (32 * i + lane < p.v_dim) target[32 * i + lane] = out[i] * result.factor;
   }
-  if (p.lse && lane == 0) p.lse.data[p.lse.Offset(token, head)] = result.lse;
+  if (p.lse && lane == 0) p.Lse(sequence.index, token, head) = result.lse;
 }
 
 }  // namespace

@@ -5,10 +5,14 @@
 
 #include "ropewalk/core/mask.h"
 #include "ropewalk/cuda/primitives/divisor.h"
+#include "ropewalk/cuda/primitives/fp8_format.h"
 
 namespace ropewalk::cuda {
 
 inline constexpr float kLog2E = 1.4426950408889634f;
+
+// Beyond this a head is wide: the output of a tile of rows no longer fits one warp's registers.
+inline constexpr int kMaxNarrowDim = 256;
 
 // How a dot product becomes a base-2 logit: score = Shape(dot), logit = score * scale_log2.
 struct ScoreRule {
@@ -21,7 +25,7 @@ struct ScoreRule {
   static ScoreRule Of(const AttentionParams& p) {
     const float scale = p.sm_scale * p.k_scale;
     if (p.soft_cap > 0) return {true, 2 * kLog2E * scale / p.soft_cap, p.soft_cap, kLog2E};
-    if (scale < 1e-30f || p.bias) return {true, scale, 0.0f, kLog2E};
+    if (scale < 1e-30f || p.bias || p.k_scales) return {true, scale, 0.0f, kLog2E};
     return {false, 1.0f, 0.0f, scale * kLog2E};
   }
 };
@@ -32,15 +36,18 @@ struct AttentionJob {
   AttentionParams params;  // `rotation.turns` is in device memory
   ScoreRule scores;
   Divisor group;
+  Fp8Format fp8;
   int32_t max_decode_tokens = 0;
   int32_t max_decode_keys = kMaxCount;
   // Two kernels may share a call. They write different rows, so PDL's secondary need not wait.
   bool is_secondary = false;
+  bool values_are_keys = params.ValuesAreKeys();
 };
 
-// The host sees no lengths, but no sequence has more keys in the table than this.
-inline int32_t MostKeys(const PageTable& table) {
-  const int64_t pages = table.paged ? table.page_ids.size : 1;
+// The host sees no lengths, but no `sequences` sequences have more keys in the table than this.
+inline int32_t MostKeys(const PageTable& table, int sequences) {
+  const int64_t listed = table.indptr ? table.page_ids.size : int64_t{sequences} * table.row_pages;
+  const int64_t pages = table.paged ? Min<int64_t>(listed, kMaxCount) : 1;
   return static_cast<int32_t>(Min<int64_t>(pages * table.page_size, kMaxCount));
 }
 

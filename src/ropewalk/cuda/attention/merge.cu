@@ -18,8 +18,11 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(const __grid_constant__ 
   const int token = row / p.num_heads, head = row % p.num_heads;
   ptx::PdlWaitAndTrigger();
   if (token >= p.num_tokens) return;
-  const float a_lse = p.a_lse.data[p.a_lse.Offset(token, head)];
-  const float b_lse = p.b_lse.data[p.b_lse.Offset(token, head)];
+  const auto read = [&](const Rows<const float>& rows) {
+    const float lse = rows.data[rows.Offset(token, head)];
+    return lse == INFINITY ? kMasked : lse;
+  };
+  const float a_lse = read(p.a_lse), b_lse = read(p.b_lse);
   const auto* a =
       reinterpret_cast<const Features*>(static_cast<const T*>(p.a.data) + p.a.Offset(token, head));
   const auto* b =

@@ -28,7 +28,7 @@ __device__ __forceinline__ float2 FinishRows(const AttentionJob& job, const Work
   // Two of a row pair's four lanes write one row each.
   if (const int i = Lane() % 4; p.lse && writes_lse && i < 2 && packed + 8 * i < work.end_row) {
     const PackedRow to = Unpack(job, work.sequence, work.kv_head, packed + 8 * i);
-    p.lse.data[p.lse.Offset(to.token, to.head)] = i ? results[1].lse : results[0].lse;
+    p.Lse(work.sequence.index, to.token, to.head) = i ? results[1].lse : results[0].lse;
   }
   return {results[0].factor, results[1].factor};
 }
@@ -58,7 +58,8 @@ __device__ __forceinline__ void CopyRowsOut(const AttentionJob& job, const WorkT
   for (int i = Lane() / 8; i < 16; i += 4) {
     const int packed = work.first_row + row + i;
     const PackedRow to = Unpack(job, work.sequence, work.kv_head, packed);
-    uint16_t* line = static_cast<uint16_t*>(p.out.data) + p.out.Offset(to.token, to.head) + feature;
+    uint16_t* line = static_cast<uint16_t*>(p.out.data) +
+                     p.OutOffset(work.sequence.index, to.token, to.head) + feature;
     const int features = packed < work.end_row ? p.v_dim - feature : 0;
 #pragma unroll
     for (int panel = 0; panel < staging.kPanels; ++panel) {

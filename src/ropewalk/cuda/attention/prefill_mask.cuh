@@ -8,7 +8,7 @@
 
 namespace ropewalk::cuda {
 
-template <int kKeys>
+template <class T, int kKeys, bool kMayBias>
 class RowMask {
  public:
   // `row` counts from the work tile's first.
@@ -26,11 +26,12 @@ class RowMask {
   }
 
   // Turns dot products into scores.
-  template <bool kBiased = false>
   __device__ __forceinline__ void Apply(const AttentionJob& job, const WorkTile& work, int row,
                                         int first_key, float (&scores)[kKeys / 2]) const {
-    ShapeScores(job.scores, scores);
-    if constexpr (kBiased) AddBiases(job, work, row, first_key, scores);
+    if (__builtin_expect(job.scores.shaped, false)) {
+      ShapeScores(job, work.kv_head, scores);
+      if (kMayBias && job.params.bias) AddBiases(job, work, row, first_key, scores);
+    }
     if (IsClear(first_key)) return;
     uint32_t visible[2];
 #pragma unroll
@@ -53,25 +54,20 @@ class RowMask {
     return job.group.Quotient(min(work.first_row + row + Lane() / 4 + 8 * i, work.end_row - 1));
   }
 
-  // Keys outside the sequence read the nearest one's bias, and are masked afterwards.
   __device__ __forceinline__ static void AddBiases(const AttentionJob& job, const WorkTile& work,
                                                    int row, int first_key,
                                                    float (&scores)[kKeys / 2]) {
-    const Bias& bias = job.params.bias;
-    const Sequence& sequence = work.sequence;
-    if (sequence.keys.size == 0) return;
-    int64_t offsets[2];
+    const int lane = Fresh(Lane());
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const PackedRow at = Unpack(job, sequence, work.kv_head,
-                                  min(work.first_row + row + Lane() / 4 + 8 * i, work.end_row - 1));
-      offsets[i] = bias.Offset(sequence.index, at.head, at.token - sequence.queries.begin);
-    }
+      const PackedRow at = Unpack(job, work.sequence, work.kv_head,
+                                  min(work.first_row + row + lane / 4 + 8 * i, work.end_row - 1));
+      AddBias<T>(job.params.bias, work.sequence, at.token - work.sequence.queries.begin, at.head,
+                 first_key + lane % 4 * 2, [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      const int key =
-          Clamp(first_key + i / 4 * 8 + Lane() % 4 * 2 + i % 2, 0, sequence.keys.size - 1);
-      scores[i] = AddBias(bias, offsets[i / 2 % 2] + key * bias.key_stride, scores[i]);
+                   for (int j = 0; j < kKeys / 4; ++j)
+                     visit(scores[j / 2 * 4 + 2 * i + j % 2], j / 2 * 8 + j % 2);
+                 });
     }
   }
 

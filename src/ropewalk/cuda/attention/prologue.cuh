@@ -21,13 +21,17 @@ __device__ __forceinline__ void Prepare(const AttentionJob& job, const KvDescrip
 }
 
 // A launch's parameters come from memory a line at a time, on first use. Here each warp asks for
-// one line, so that they travel together.
-template <class Launch>
+// two lines, so that they travel together.
+template <int kWarps, class Launch>
 __device__ __forceinline__ void FetchParameters(const Launch& launch) {
   constexpr uint32_t kLineBytes = 64, kFirst = offsetof(Launch, job);
-  const uint32_t offset = min(kFirst + threadIdx.x / 32 * kLineBytes, uint32_t{sizeof(Launch) - 4});
+  const auto word = [&](uint32_t line) {
+    const uint32_t offset = min(kFirst + line * kLineBytes, uint32_t{sizeof(Launch) - 4});
+    return reinterpret_cast<const uint32_t*>(&launch)[offset / 4];
+  };
+  static_assert(sizeof(Launch) - kFirst <= 2 * kWarps * kLineBytes);
   // An unused load would be dropped.
-  if (reinterpret_cast<const uint32_t*>(&launch)[offset / 4] == 0x7fffdead) __nanosleep(0);
+  if (word(threadIdx.x / 32) + word(threadIdx.x / 32 + kWarps) == 0x7fffdead) __nanosleep(0);
 }
 
 // PDL wait. Loads before it are speculative and must be checked again. A secondary kernel starts

@@ -14,12 +14,15 @@ namespace ropewalk::cuda {
 // The score of a key that a row does not see.
 inline constexpr float kMasked = -INFINITY;
 
-// Turns dot products into scores. The hardware's tanh has too few bits for caps near 50.
+// Turns dot products into scores, where the rule is `shaped`. The hardware's tanh has too few bits
+// for caps near 50.
 template <int kCount>
-__device__ __forceinline__ void ShapeScores(const ScoreRule& rule, float (&dots)[kCount]) {
-  if (__builtin_expect(!rule.shaped, true)) return;
+__device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head,
+                                            float (&dots)[kCount]) {
+  const ScoreRule& rule = job.scores;
+  const float factor = __fmul_rn(rule.factor, job.params.k_scales[kv_head]);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(dots[i], rule.factor);
+  for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(dots[i], factor);
   if (rule.cap == 0.0f) return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -27,10 +30,43 @@ __device__ __forceinline__ void ShapeScores(const ScoreRule& rule, float (&dots)
   }
 }
 
-// For shaped scores. A boolean bias masks by selection, as the mask does.
-__device__ __forceinline__ float AddBias(const Bias& bias, int64_t offset, float score) {
-  if (bias.is_bool) return static_cast<const uint8_t*>(bias.data)[offset] ? score : kMasked;
-  return score + LoadAsFloat(bias.data, bias.dtype, offset);
+// Adds ALiBi and the bias to shaped scores of one row. `for_each(visit)` calls `visit(score, step)`
+// for each, whose key is `first_key + step` and lies in slot 0 or later. A boolean bias masks by
+// selection, as the mask does. T is the type of q.
+template <class T, class ForEach>
+__device__ __forceinline__ void AddBias(const Bias& bias, const Sequence& sequence, int row,
+                                        int head, int first_key, ForEach for_each) {
+  const int64_t offset = bias.Offset(sequence.index, head, row);
+  const bool broadcast = bias.data && bias.num_slots == 1;
+  if (bias.slopes || broadcast) {
+    const float slope = bias.slopes ? bias.Slope(sequence.index, head) : 0.0f;
+    const auto distance = static_cast<float>(OwnKey(sequence, row) - first_key);
+    const float shift = !broadcast      ? 0.0f
+                        : !bias.is_bool ? LoadAsFloat(bias.data, bias.dtype, offset)
+                        : static_cast<const uint8_t*>(bias.data)[offset] ? 0.0f
+                                                                         : kMasked;
+    for_each([&](float& score, int step) {
+      score = __fadd_rn(score, __fmaf_rn(-slope, fabsf(distance - step), shift));
+    });
+  }
+  if (!bias.data || broadcast) return;
+  const int first_slot = first_key + sequence.keys.gap, slots_left = bias.num_slots - first_slot;
+  const auto add = [&]<class Item>(const Item* items, auto join) {
+    items += offset + first_slot;
+    for_each([&](float& score, int step) {
+      score = join(score, step < slots_left ? items[step] : Item{});
+    });
+  };
+  if (bias.is_bool) {
+    add(static_cast<const uint8_t*>(bias.data),
+        [](float score, uint8_t seen) { return seen ? score : kMasked; });
+  } else if (bias.dtype == DType::kFloat32) {
+    add(static_cast<const float*>(bias.data),
+        [](float score, float item) { return __fadd_rn(score, item); });
+  } else {
+    add(static_cast<const T*>(bias.data),
+        [](float score, T item) { return __fadd_rn(score, static_cast<float>(item)); });
+  }
 }
 
 // The weight of `score` when `row_max` weighs 1. Masked scores weigh 0 against any maximum.
@@ -189,6 +225,8 @@ __device__ __forceinline__ RowResult FinishRow(const AttentionJob& job, Softmax 
                                                HeadOf head_of) {
   float factor = job.params.v_scale;
   float scale_log2 = job.scores.scale_log2;
+  if (__builtin_expect(static_cast<bool>(job.params.v_scales), false))
+    factor *= job.params.v_scales[job.group.Quotient(head_of())];
   if (__builtin_expect(job.params.sinks != nullptr, false)) {
     row.row_max = __fmul_rn(row.row_max, scale_log2);
     scale_log2 = 1.0f;

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "ropewalk/core/dtype.h"
+#include "ropewalk/cuda/primitives/fp8_format.h"
 
 namespace ropewalk::cuda {
 
@@ -72,21 +73,19 @@ __device__ __forceinline__ uint32_t Pack(float low, float high) {
   }
 }
 
-// Widens FP8 bytes 1 and 3 of a word, exactly: their bits move to where T keeps its own, and a
-// power of two makes up for the exponent bias. FP8's NaN comes out as 480.
+// Widens FP8 bytes 1 and 3 of a word, exactly. What is not finite becomes NaN, as infinity times 0.
 template <class T>
-__device__ __forceinline__ uint32_t WidenOddBytes(uint32_t word) {
-  constexpr bool kHalf = std::is_same_v<T, half>;
-  const uint32_t bits = (word & 0x80008000) | (word & 0x7f007f00) >> (kHalf ? 1 : 4);
-  const uint32_t bias = kHalf ? 0x5c005c00 : 0x7b807b80;  // 2^8, 2^120
-  const Pair<T> pair =
-      __hmul2(reinterpret_cast<const Pair<T>&>(bits), reinterpret_cast<const Pair<T>&>(bias));
-  return reinterpret_cast<const uint32_t&>(pair);
+__device__ __forceinline__ uint32_t WidenOddBytes(uint32_t word, const Fp8Format& format) {
+  const auto pair = [](uint32_t bits) { return reinterpret_cast<const Pair<T>&>(bits); };
+  const Pair<T> value =
+      __hmul2(pair((word & 0x80008000) | (word & 0x7f007f00) >> format.shift), pair(format.rebias));
+  const Pair<T> checked = __hfma2(__hmul2(value, pair(format.overflow)), pair(0), value);
+  return reinterpret_cast<const uint32_t&>(checked);
 }
 
 template <class T>
-__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word) {
-  return WidenOddBytes<T>(word << 8);
+__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word, const Fp8Format& format) {
+  return WidenOddBytes<T>(word << 8, format);
 }
 
 __device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) {

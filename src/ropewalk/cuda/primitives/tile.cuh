@@ -68,7 +68,7 @@ __device__ __forceinline__ void GatherRows(Tile tile, int first_row, const char*
 // The same for FP8 sources and a tile of T. It returns with the rows written.
 template <class T, int kCount, class Tile>
 __device__ __forceinline__ void GatherWidenedRows(Tile tile, int first_row, const char* source,
-                                                  int source_bytes) {
+                                                  int source_bytes, const Fp8Format& format) {
 #pragma unroll 2
   for (int i = 0; i < kCount; i += 4) {
     const int row = i + Lane() / 8;
@@ -81,10 +81,10 @@ __device__ __forceinline__ void GatherWidenedRows(Tile tile, int first_row, cons
     }
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
-      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x),
-                     x13 = WidenOddBytes<T>(bytes[panel].x);
-      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y),
-                     y13 = WidenOddBytes<T>(bytes[panel].y);
+      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x, format),
+                     x13 = WidenOddBytes<T>(bytes[panel].x, format);
+      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y, format),
+                     y13 = WidenOddBytes<T>(bytes[panel].y, format);
       ptx::Shared<uint4>(tile.Chunk(first_row + row, 8 * panel + Lane() % 8)) = {
           LowHalves(x02, x13), HighHalves(x02, x13), LowHalves(y02, y13), HighHalves(y02, y13)};
     }

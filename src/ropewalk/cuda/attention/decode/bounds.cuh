@@ -13,7 +13,7 @@ struct Bounds {
 
   explicit Bounds(const AttentionJob& job) {
     const AttentionParams& p = job.params;
-    const int64_t keys = Min(MostKeys(p.table), job.max_decode_keys);
+    const int64_t keys = Min(MostKeys(p.table, p.num_sequences), job.max_decode_keys);
     const bool overhangs = p.mask.window > 0 || p.table.window_start;
     const int64_t tiles = Max<int64_t>(1, CeilDiv<int64_t>(keys, Shape::kKeys) + overhangs);
     const int rows = Min(p.q_indptr ? p.num_tokens : 1, job.max_decode_tokens) * job.group.value;

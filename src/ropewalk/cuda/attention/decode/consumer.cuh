@@ -10,7 +10,8 @@ namespace ropewalk::cuda::decode {
 
 // One segment of up to kBlocks blocks of rows. Rows do not affect each other, so kBlocks changes
 // no bits.
-template <class Shape, int kBlocks, bool kMayRotate, template <class, int> class Gemms>
+template <class Shape, int kBlocks, bool kMayRotate, bool kMayBias,
+          template <class, int> class Gemms>
 class SegmentConsumer {
   using T = Shape::T;
   using Result = Shape::Result;
@@ -27,7 +28,7 @@ class SegmentConsumer {
         segment_(segment),
         queries_(queries),
         rows_(segment.rows),
-        gemms_(Fresh(threadIdx.x)) {}
+        gemms_(Fresh(threadIdx.x), worker.job.fp8) {}
 
   __device__ __forceinline__ void Run(PipelineState& state) {
     lane_range_ = RowRange(p_, segment_.sequence, TokenOf(Lane()));
@@ -105,6 +106,24 @@ class SegmentConsumer {
     return bits;
   }
 
+  // The loop stays rolled, and so `biases` in local memory, which costs other calls no register.
+  __device__ __forceinline__ void LoadBiases(int key, float (&biases)[kBlocks][kScores]) const {
+    const Sequence& sequence = segment_.sequence;
+#pragma unroll 1
+    for (int i = 0; i < 2 * CeilDiv(rows_, kBlockRows); ++i) {
+      const PackedRow at = Unpack(job_, sequence, segment_.kv_head,
+                                  segment_.first_row + min(RowIn(i / 2) + i % 2, rows_ - 1));
+      float row[kScores / 2] = {};
+      AddBias<T>(p_.bias, sequence, at.token - sequence.queries.begin, at.head, key,
+                 [&](auto visit) {
+#pragma unroll
+                   for (int j = 0; j < kScores / 2; ++j) visit(row[j], 8 * j);
+                 });
+#pragma unroll
+      for (int j = 0; j < kScores / 2; ++j) biases[i / 2][2 * j + i % 2] = row[j];
+    }
+  }
+
   // Reduces a number for each of the lane's two rows over the warp, and leaves it for the others.
   template <class Reduce>
   __device__ __forceinline__ static void Share(float4* rows, float first, float second,
@@ -123,8 +142,11 @@ class SegmentConsumer {
     Pipeline<kMaxStages>& pipeline = worker_.signals.pipeline;
     const int blocks = Blocks();
     const bool clear_tile = clear_.begin <= key && key + Shape::kKeys <= clear_.end;
-    const uint32_t visible =
-        clear_tile ? ~0u : VisibleScores(key + WorkerWarp() * kWarpKeys + Lane() / 4);
+    const int lane_key = key + WorkerWarp() * kWarpKeys + Lane() / 4;
+    const uint32_t visible = clear_tile ? ~0u : VisibleScores(lane_key);
+    float biases[kBlocks][kScores];
+    if (kMayBias && __builtin_expect(job_.scores.shaped, false) && p_.bias)
+      LoadBiases(lane_key, biases);
 
     PipelineState at = state.Advance(worker_.plan.stages);
     if (kMayRotate && p_.rotation.dim > 0) {
@@ -138,7 +160,14 @@ class SegmentConsumer {
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= blocks) break;
       float (&s)[kScores] = scores[block];
-      ShapeScores(job_.scores, s);
+      if (__builtin_expect(job_.scores.shaped, false)) {
+        ShapeScores(job_, segment_.kv_head, s);
+        if (kMayBias && p_.bias) {
+#pragma unroll
+          for (int i = 0; i < kScores; ++i)
+            s[i] = biases[block][i] == kMasked ? kMasked : __fadd_rn(s[i], biases[block][i]);
+        }
+      }
       float maxima[2] = {kMasked, kMasked};
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
@@ -149,7 +178,7 @@ class SegmentConsumer {
             [](float a, float b) { return fmaxf(a, b); });
     }
     Sync();
-    if constexpr (!Shape::kMla) {
+    if (Shape::HasValueTiles(job_)) {
       pipeline.Release(at);
       at = state.Advance(worker_.plan.stages);
     }
@@ -183,7 +212,8 @@ class SegmentConsumer {
       gemms_.ClearValuesOutside(worker_.Stage(at),
                                 {segment_.loaded.begin - key, segment_.loaded.end - key});
     };
-    if constexpr (Shape::kMla) {
+    if constexpr (Shape::kWide) {
+      if (Shape::HasValueTiles(job_)) pipeline.WaitUntilFull(at);
       clear_values();
       ptx::FenceAsyncProxy();  // `wgmma` may read the weights
       Sync();
@@ -242,8 +272,8 @@ class SegmentConsumer {
       const PackedRow to =
           Unpack(job_, segment_.sequence, segment_.kv_head, segment_.first_row + row);
       const RowResult result = FinishRow(job_, total_[i / 2].rows[i % 2], [&] { return to.head; });
-      T* out =
-          static_cast<T*>(p_.out.data) + p_.out.Offset(to.token, to.head) + gemms_.LaneFeature();
+      T* out = static_cast<T*>(p_.out.data) +
+               p_.OutOffset(segment_.sequence.index, to.token, to.head) + gemms_.LaneFeature();
       const int features = row < rows_ ? p_.v_dim - gemms_.LaneFeature() : 0;
 #pragma unroll
       for (int j = 0; j < 2 * kFragments; ++j) {
@@ -253,7 +283,7 @@ class SegmentConsumer {
         ptx::StoreIf(feature < features, out + feature, reinterpret_cast<const uint16_t&>(value));
       }
       if (p_.lse && row < rows_ && WorkerThread() < 4)
-        p_.lse.data[p_.lse.Offset(to.token, to.head)] = result.lse;
+        p_.Lse(segment_.sequence.index, to.token, to.head) = result.lse;
     }
   }
 
@@ -270,7 +300,7 @@ class SegmentConsumer {
 };
 
 // Returns whether the worker had any work.
-template <class Shape, bool kMayRotate, template <class, int> class Gemms = Gemms>
+template <class Shape, bool kMayRotate, bool kMayBias, template <class, int> class Gemms = Gemms>
 __device__ __forceinline__ bool Consume(const Worker<Shape>& worker) {
   AwaitInputs(worker.job);
   if (WorkerWarp() == 0) worker.signals.inputs.Signal();
@@ -279,13 +309,14 @@ __device__ __forceinline__ bool Consume(const Worker<Shape>& worker) {
   for (uint32_t count = 0;; ++count) {
     const Segment& segment = worker.signals.segments.Read(count);
     if (segment.key_tiles == 0) return count > 0;
-    constexpr int kFewBlocks = Shape::kMla ? Shape::kMaxBlocks : 1;
+    constexpr int kFewBlocks = Shape::kWide ? Shape::kMaxBlocks : 1;
     if (kFewBlocks == Shape::kMaxBlocks || segment.rows <= kBlockRows) {
-      SegmentConsumer<Shape, kFewBlocks, kMayRotate, Gemms>(worker, segment, worker.Queries(count))
+      SegmentConsumer<Shape, kFewBlocks, kMayRotate, kMayBias, Gemms>(worker, segment,
+                                                                      worker.Queries(count))
           .Run(state);
     } else {
-      SegmentConsumer<Shape, Shape::kMaxBlocks, kMayRotate, Gemms>(worker, segment,
-                                                                   worker.Queries(count))
+      SegmentConsumer<Shape, Shape::kMaxBlocks, kMayRotate, kMayBias, Gemms>(worker, segment,
+                                                                             worker.Queries(count))
           .Run(state);
     }
   }

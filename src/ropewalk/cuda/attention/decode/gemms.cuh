@@ -15,8 +15,8 @@ class Gemms {
   static constexpr int kFragments = Shape::kFragments;
   static constexpr int kSixteens = Shape::kKeys / (16 * kWarps);  // of keys, for each warp
 
-  __device__ __forceinline__ explicit Gemms(int thread)
-      : lane_(thread & 31), warp_(thread >> 5 & 3) {}
+  __device__ __forceinline__ Gemms(int thread, const Fp8Format& fp8)
+      : lane_(thread & 31), warp_(thread >> 5 & 3), fp8_(fp8) {}
 
   // Number i of lane 4g + t is for the warp's key g + i / 2 * 8, and for row 2t + i % 2.
   __device__ __forceinline__ void Score(float (&scores)[kBlocks][4 * kSixteens], Shape::KvTile keys,
@@ -106,8 +106,8 @@ class Gemms {
       ptx::LoadMatrices(bytes, keys.From(key).Chunk(lane_ % 16, 2 * step + lane_ / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i / 2][i % 2] = WidenEvenBytes<T>(bytes[i]);
-        a[i / 2][i % 2 + 2] = WidenOddBytes<T>(bytes[i]);
+        a[i / 2][i % 2] = WidenEvenBytes<T>(bytes[i], fp8_);
+        a[i / 2][i % 2 + 2] = WidenOddBytes<T>(bytes[i], fp8_);
       }
     } else {
 #pragma unroll
@@ -140,8 +140,8 @@ class Gemms {
       ptx::LoadMatricesTransposed(bytes, values.From(key).Chunk(lane_, sixteen));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i / 2][i % 2 * 2] = WidenEvenBytes<T>(bytes[i]);
-        a[i / 2][i % 2 * 2 + 1] = WidenOddBytes<T>(bytes[i]);
+        a[i / 2][i % 2 * 2] = WidenEvenBytes<T>(bytes[i], fp8_);
+        a[i / 2][i % 2 * 2 + 1] = WidenOddBytes<T>(bytes[i], fp8_);
       }
     } else {
 #pragma unroll
@@ -152,6 +152,8 @@ class Gemms {
       }
     }
   }
+
+  const Fp8Format& fp8_;
 };
 
 }  // namespace ropewalk::cuda::decode

@@ -26,7 +26,7 @@ struct DecodeJob {
 inline constexpr int kWorkerThreads = kThreads + 32;
 
 template <class Shape>
-inline constexpr int kMaxWorkers = Shape::kMla ? 1 : 2;  // in a thread block
+inline constexpr int kMaxWorkers = Shape::kWide ? 1 : 2;  // in a thread block
 
 template <class Shape>
 __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
   if (is_producer) {
     Produce(worker, launch.pages);
   } else {
-    Consume<Shape, !Shape::kFp8 && !Shape::kMla>(worker);
+    Consume<Shape, !Shape::kFp8 && !Shape::kWide, true>(worker);
   }
   EndAttention(launch.job);
 }
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
 template <class Shape>
 void LaunchShape(const AttentionJob& job, Stream stream) {
   static_assert(Shape::StagesWithin(kLeastSharedBytes - sizeof(Signals) - 1024) >=
-                (Shape::kMla ? 1 : 2));
+                (Shape::kWide ? 1 : 2));
   const DeviceProperties& gpu = PropertiesOf(stream.device);
   const Bounds<Shape> bounds(job);
   const auto stages_of = [&](int workers) {
@@ -82,7 +82,7 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
 
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
-  if (job.params.kv_dtype == DType::kFloat8E4M3)
+  if (IsFp8(job.params.kv_dtype))
     return LaunchShape<Shape<Element<kType>, true, kDim>>(job, stream);
   LaunchShape<Shape<Element<kType>, false, kDim>>(job, stream);
 }

@@ -24,10 +24,10 @@ __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segme
 template <class Shape>
 __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages,
                                         int patience = InputSignal::kPatience) {
-  constexpr int kHalves = Shape::kMla ? 1 : 2;  // K and V
+  const int halves = Shape::HasValueTiles(worker.job) ? 2 : 1;  // K and V
   const AttentionParams& p = worker.job.params;
   Signals& signals = worker.signals;
-  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kMla> scheduler(worker.job);
+  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kWide> scheduler(worker.job);
   PipelineState state;
   bool speculating = signals.inputs.HasTimeToSpeculate(worker.job, patience);
 #pragma unroll 1
@@ -57,7 +57,7 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
 #pragma unroll 1
     for (int left = segment.key_tiles;; loader.NextTile()) {
 #pragma unroll 1
-      for (int half = 0; half < kHalves; ++half) {
+      for (int half = 0; half < halves; ++half) {
         const PipelineState at = state.Advance(worker.plan.stages);
         signals.pipeline.WaitUntilEmpty(at);
         ptx::Barrier& full = signals.pipeline.full[at.stage];

@@ -22,7 +22,8 @@ template <class Type, bool kIsFp8, int kDim>
 struct Shape {
   using T = Type;
   static constexpr bool kFp8 = kIsFp8;
-  static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
+  static constexpr bool kMla = kDim > kMaxHeadDim;
   static constexpr int kKeyDim = kDim;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   static constexpr int kKeys = kDim <= 128 ? 128 : 64;
@@ -30,7 +31,7 @@ struct Shape {
   static constexpr int kTileRows = kBlockRows * kMaxBlocks;
   static constexpr int kFragments = Min(kDim, kMaxLatentValueDim) / (16 * kWarps);
   // The keys that one copy brings. For `wgmma`, groups of 8 must lie evenly apart.
-  static constexpr int kBand = kMla ? 8 : kBandKeys;
+  static constexpr int kBand = kWide ? 8 : kBandKeys;
   using KvTile = Tile<kKeys, kDim * kElementBytes, kBand>;
   using QueryTile = Tile<kTileRows, kDim * 2>;
   using Result = Partial<kFragments>;
@@ -41,6 +42,11 @@ struct Shape {
     float4 maxima[kTileRows];                // for each row, one number from each warp
     float4 sums[kTileRows];
   };
+
+  // In MLA, V is the start of K's tile.
+  __device__ __forceinline__ static bool HasValueTiles(const AttentionJob& job) {
+    return !kMla || !job.values_are_keys;
+  }
 
   // The producer runs ahead by as many segments as the pipeline holds tiles of K, and each needs
   // room for its queries.

@@ -1,7 +1,7 @@
 // Attention for sequences with many rows on Ampere and later, after FlashAttention-2. Four warps
 // each own query rows of a work tile, load K and V by `cp.async`, and run both GEMMs on `mma.sync`.
 // Blocks are persistent (scheduler/tile_scheduler.cuh). On Hopper it serves inline RoPE and FP8
-// pages, which must pass through registers, and calls with a bias.
+// pages, which must pass through registers.
 #pragma once
 
 #include "ropewalk/cuda/attention/launchers.h"
@@ -19,12 +19,12 @@ struct PrefillJob {
   SchedulerParams scheduler;
 };
 
-template <class T, int kDim, bool kBiased>
+template <class T, int kDim>
 class PrefillBlock {
  public:
   static constexpr int kWarps = 4;
   // Two blocks of 16 rows a warp halve the reads of shared memory, where the registers allow it.
-  static constexpr int kBlocks = kDim <= 128 && !kBiased ? 2 : 1;
+  static constexpr int kBlocks = kDim <= 128 ? 2 : 1;
   static constexpr int kWarpRows = 16 * kBlocks;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kKeys = kDim == 128 ? 32 : 64;
@@ -50,7 +50,7 @@ class PrefillBlock {
         2 * p_.qk_dim);
     Slot slot = SlotOf(work_.first_key);
     Load(keys_, p_.k, p_.qk_dim, slot);
-    RowMask<kKeys> masks[kBlocks];
+    RowMask<T, kKeys, true> masks[kBlocks];
     RowSoftmax softmax[kBlocks];
     float out[kBlocks][kDim / 2] = {};
 #pragma unroll
@@ -73,7 +73,7 @@ class PrefillBlock {
       uint32_t weights[kBlocks][kKeys / 16][4];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        masks[block].template Apply<kBiased>(job_, work_, row_ + 16 * block, key, scores[block]);
+        masks[block].Apply(job_, work_, row_ + 16 * block, key, scores[block]);
         Rescale(out[block], softmax[block].Take(scores[block], job_.scores.scale_log2));
         PackWeights<T>(weights[block], scores[block]);
       }
@@ -102,8 +102,8 @@ class PrefillBlock {
     const int row = threadIdx.x / 32 * kWarpKeys;
     const char* source =
         slot.page < 0 ? nullptr : SlotSource(pages, slot, work_.kv_head, ByteSize(p_.kv_dtype));
-    if (p_.kv_dtype == DType::kFloat8E4M3) {
-      GatherWidenedRows<T, kWarpKeys>(tile, row, source, dim);
+    if (IsFp8(p_.kv_dtype)) {
+      GatherWidenedRows<T, kWarpKeys>(tile, row, source, dim, job_.fp8);
     } else {
       GatherRows<kWarpKeys>(tile, row, source, 2 * dim);
     }
@@ -215,8 +215,7 @@ void LaunchBlocks(const AttentionJob& job, Stream stream) {
 
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
-  if (job.params.bias) return LaunchBlocks<PrefillBlock<Element<kType>, kDim, true>>(job, stream);
-  LaunchBlocks<PrefillBlock<Element<kType>, kDim, false>>(job, stream);
+  LaunchBlocks<PrefillBlock<Element<kType>, kDim>>(job, stream);
 }
 
 }  // namespace ropewalk::cuda::sm80

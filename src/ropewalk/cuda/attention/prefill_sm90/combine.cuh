@@ -54,7 +54,8 @@ __device__ __forceinline__ void CombineColumns(const PrefillJob& launch, const W
   for (int half = 0; half < 2; ++half) {
     const int packed = work.first_row + row + Lane() / 4 + 8 * half;
     const PackedRow to = Unpack(job, work.sequence, work.kv_head, packed);
-    T* line = static_cast<T*>(p.out.data) + p.out.Offset(to.token, to.head) + Lane() % 4 * 2;
+    T* line = static_cast<T*>(p.out.data) + p.OutOffset(work.sequence.index, to.token, to.head) +
+              Lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kCombineColumns; ++i) {
       const int feature = 8 * (first_column + i);

@@ -188,7 +188,7 @@ class PrefillConsumer {
       if (!ptx::ElectOne()) continue;
 #pragma unroll
       for (int panel = 0; panel < staging.kPanels; ++panel) {
-        ptx::TmaStore(launch_.out.map, {first + 64 * panel, to.head, to.token, 0},
+        ptx::TmaStore(launch_.out.map, BoxAt(job_.params, work.sequence, to, first + 64 * panel),
                       staging.address + panel * staging.kPanelBytes);
       }
     }
@@ -206,7 +206,7 @@ class PrefillConsumer {
   bool ends_work_;
   bool has_output_ = false;  // for the split that `weights_` belong to
   bool has_total_ = false;   // of earlier splits, in the block's partials
-  RowMask<kKeys> mask_;
+  RowMask<T, kKeys, Layout::kMayBias> mask_;
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];

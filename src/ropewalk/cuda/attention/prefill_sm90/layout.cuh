@@ -35,23 +35,25 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kPrefillThreads = kGroupThreads * (1 + kConsumerGroups);
 inline constexpr int kTileBytes = 224 * 1024;
 
-template <int kDim, bool kMaySplit>
+template <int kDim, bool kMaySplit, bool kHasBiasCode>
 struct PrefillLayout {
   static constexpr bool kSplitKv = kMaySplit;
+  static constexpr bool kMayBias = kHasBiasCode;
+  static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
   static constexpr int kKeyDim = kDim;
   static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
-  static constexpr int kRows = kMla ? 64 : 64 * kConsumerGroups;
+  static constexpr int kRows = kWide ? 64 : 64 * kConsumerGroups;
   static constexpr int kKeys = kDim >= 256 ? 64 : 128;
   static constexpr int kPartials = kRows / kPartialRows;
   static constexpr int kThreadOutputs = kRows * kValueDim / (kConsumerGroups * kGroupThreads);
-  static constexpr int kWorkers = kMla ? 1 : kConsumerGroups;
+  static constexpr int kWorkers = kWide ? 1 : kConsumerGroups;
   static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
-  static constexpr int kKvStages = kDim == 64 ? 4 : 2;
+  static constexpr int kKvStages = kDim == 64 ? 4 : kWide && !kMla ? 1 : 2;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
-  // One copy brings a band of MLA's wide rows, where each panel would otherwise take its own.
-  using KeyTile = Tile<kKeys, 2 * kKeyDim, kMla ? 8 : kKeys>;
-  using ValueTile = Tile<kKeys, 2 * kValueDim>;
+  // One copy brings a band of wide rows, where each panel would otherwise take its own.
+  using KeyTile = Tile<kKeys, 2 * kKeyDim, kWide ? 8 : kKeys>;
+  using ValueTile = Tile<kKeys, 2 * kValueDim, kWide ? 8 : kKeys>;
   using StagingTile = Tile<16, kDim == 128 || kDim == 256 ? 256 : 128>;
   static constexpr int kKeyStart = kQueryStages * QueryTile::kBytes;
   static constexpr int kValueStart = kKeyStart + kKvStages * KeyTile::kBytes;
@@ -69,17 +71,18 @@ struct PrefillLayout {
   ptx::Barrier work_ending;  // its last keys are about to be loaded
   Ending ending;
   SharedQueue<uint32_t> tile_indices;  // from the cluster's first block
-  Pipeline<1> handed;                  // from the first warpgroup of MLA to the second
-  float2 factors[kMla ? kGroupThreads : 1];
+  Pipeline<1> handed;                  // from the first warpgroup to the second, with wide heads
+  float2 factors[kWide ? kGroupThreads : 1];
 
   // For a whole warp.
   __device__ __forceinline__ void Init(int cluster_size) {
     if (Lane() == 0) tiles_free.Init(32 * kConsumerWarps + (cluster_size - 1) * kConsumerWarps);
     if (Lane() == 0) work_ending.Init(1);
     queries.Init(32 * kConsumerWarps);
-    keys.Init(kConsumerWarps * cluster_size);
+    // Of a wide head's two warpgroups, only the first reads keys that are not also values.
+    keys.Init((kWide && !kMla ? kConsumerWarps / 2 : kConsumerWarps) * cluster_size);
     values.Init(kConsumerWarps * cluster_size);
-    if (kMla) handed.Init(kGroupThreads, kGroupThreads);
+    if (kWide) handed.Init(kGroupThreads, kGroupThreads);
     work_tiles.Init();
     tile_indices.Init();
   }

@@ -7,7 +7,7 @@
 namespace ropewalk::cuda::sm90 {
 
 // A lane's words in a partial: its softmax, and then one column for each 8 features of the output.
-// The warps of MLA have a part of the partial each.
+// With wide heads, two warps have a part of the partial each.
 template <class Layout>
 class PartialView {
  public:
@@ -95,7 +95,7 @@ __device__ __forceinline__ bool EndSplit(const PrefillJob& launch, const WorkTil
     softmax = partial.SoftmaxOf(__ldcg(partial.SoftmaxWord()));
     const SplitCombiner combine(softmax, next, launch.job.scores.scale_log2);
     // ptxas would start all loads at once and spill, so each waits for an earlier column's sum.
-    constexpr int kAhead = Layout::kMla ? 24 : 32;
+    constexpr int kAhead = Layout::kWide ? 24 : 32;
     const uint32_t zero = launch.scheduler.cluster_size >> 2;
 #pragma unroll
     for (int i = 0; i < Layout::kThreadOutputs; i += 4) {

@@ -14,7 +14,7 @@ __device__ __forceinline__ void ForEachQueryBox(const PrefillJob& launch, const 
   if (launch.q.box_rows == 0 || !ptx::ElectOne()) return;
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel)
-    copy(panel, int4{64 * panel, first.head, first.token, 0});
+    copy(panel, BoxAt(launch.job.params, work.sequence, first, 64 * panel));
 }
 
 // Rows past the work tile's end get whatever follows them. They are never written out.
@@ -63,8 +63,8 @@ __device__ __forceinline__ void ProduceKeys(const PrefillJob& launch, Layout& sh
 #pragma unroll 1
     for (int tile = 1, tiles = work.key_tiles; tile <= tiles; ++tile, ++use) {
       if (tile == tiles && Lane() == 0) shared.work_ending.Arrive();
-      // MLA has room for too few tiles to hide the time that memory takes.
-      if (Layout::kMla) loader.Prefetch(launch.pages.k, launch.scheduler.cluster_size);
+      // Wide heads leave room for too few tiles to hide the time that memory takes.
+      if (Layout::kWide) loader.Prefetch(launch.pages.k, launch.scheduler.cluster_size);
       if (use == 0) shared.tiles_free.Wait(0);
       const PipelineState at = shared.keys.At(use);
       shared.keys.WaitUntilEmpty(at);
@@ -89,6 +89,7 @@ __device__ __forceinline__ void ProduceValues(const PrefillJob& launch, Layout& 
     KvLoader<typename Layout::ValueTile, 2, true> loader(p, work, launch.pages.v.box_rows);
 #pragma unroll 1
     for (int left = work.key_tiles; left > 0; --left, ++use) {
+      if (Layout::kWide) loader.Prefetch(launch.pages.v, launch.scheduler.cluster_size);
       if (use == 0) shared.tiles_free.Wait(0);
       const PipelineState at = shared.values.At(use);
       shared.values.WaitUntilEmpty(at);

@@ -8,19 +8,19 @@ namespace ropewalk::cuda::sm90 {
 
 template <int kDim>
 inline constexpr SplitRule kSplitRule =
-    kDim > kMaxHeadDim ? SplitRule{1024, 512} : SplitRule{2048, 0};
+    kDim > kMaxNarrowDim ? SplitRule{1024, 512} : SplitRule{2048, 0};
 
-// False only if no sequence of the call can be split, whatever its index arrays hold. Ragged keys
-// never are: they belong to prompts.
+// False only if no sequence of the call can be split, whatever its index arrays hold. Ragged and
+// padded keys never are: they belong to prompts.
 template <int kDim>
 bool MaySplit(const AttentionParams& p) {
-  return p.table.paged && kSplitRule<kDim>.MaySplit(MostKeys(p.table), 1);
+  return !p.table.IsOnePageEach() && kSplitRule<kDim>.MaySplit(MostKeys(p.table, 1), 1);
 }
 
 template <class Layout>
 struct SplitBounds {
   static constexpr size_t kPartialBytes = PartialView<Layout>::kPartialWords * sizeof(float4);
-  static constexpr size_t kMostParallelBytes = size_t{Layout::kMla ? 72 : 36} << 20;
+  static constexpr size_t kMostParallelBytes = size_t{Layout::kWide ? 72 : 36} << 20;
 
   SplitRule rule;
   int own_partials = 0;
@@ -28,8 +28,8 @@ struct SplitBounds {
 
   SplitBounds(const AttentionJob& job, int blocks, int cluster_size) {
     const AttentionParams& p = job.params;
-    const int keys = MostKeys(p.table);
-    if (!MaySplit<Layout::kKeyDim>(p)) return;
+    const int keys = MostKeys(p.table, p.num_sequences);
+    if (!Layout::kSplitKv || !MaySplit<Layout::kKeyDim>(p)) return;
     rule = kSplitRule<Layout::kKeyDim>;
     own_partials = blocks * Layout::kPartials;
     // Where the shapes speak against parallel splits, their room would be held for nothing.

@@ -26,7 +26,7 @@ __device__ __forceinline__ int WorkerWarp() { return WorkerThread() / 32; }
 // Enough splits for one sequence to fill the GPU; more would only leave more to combine.
 ROPEWALK_INLINE int MaxSplitsLog2(const AttentionParams& p, int row_blocks, int64_t tiles) {
   const bool lengthy = tiles > 128;
-  if (row_blocks > 2 || (p.qk_dim > kMaxHeadDim && !lengthy)) return 3;
+  if (row_blocks > 2 || (p.qk_dim > kMaxNarrowDim && !lengthy)) return 3;
   return row_blocks == 1 && lengthy && p.num_kv_heads < 8 ? 5 : 4;
 }
 
@@ -200,8 +200,7 @@ class StreamKScheduler {
     const Sequence sequence = at_.sequence = SequenceOf(p_, index);
     at_.keys = {0, sequence.keys.size};
     const bool ours = IsOurs(sequence);
-    if (p_.mask.window > 0 && ours)
-      at_.keys = RowsRange(p_, sequence, 0, sequence.queries.size - 1);
+    if (p_.mask.window > 0 && ours) at_.keys.begin = RowsRange(p_, sequence, 0, 0).begin;
     at_.tiles = max(
         1,
         CeilDiv<uint32_t>(at_.keys.end - AlignKeyDown<kBandKeys>(sequence, at_.keys.begin), kKeys));

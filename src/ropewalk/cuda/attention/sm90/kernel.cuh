@@ -1,6 +1,6 @@
 // All of a batch in one persistent launch on Hopper, warp-specialised as in FlashAttention-3. A
 // block has one producer warpgroup and two consumer warpgroups. They first run as decode workers
-// (decode/), and then take prefill work tiles (prefill_sm90/, or mla/).
+// (decode/), and then take prefill work tiles (prefill_sm90/, or wide/).
 //
 // In the prefill, producer warp 0 runs the tile scheduler, and warps 1 to 3 load K, Q and V by TMA.
 // A cluster of two blocks multicasts K and V.
@@ -8,11 +8,11 @@
 
 #include "ropewalk/cuda/attention/decode/consumer.cuh"
 #include "ropewalk/cuda/attention/decode/producer.cuh"
-#include "ropewalk/cuda/attention/mla/consumer.cuh"
-#include "ropewalk/cuda/attention/mla/decode_gemms.cuh"
 #include "ropewalk/cuda/attention/prefill_sm90/combine.cuh"
 #include "ropewalk/cuda/attention/prefill_sm90/consumer.cuh"
 #include "ropewalk/cuda/attention/prefill_sm90/scheduler_warp.cuh"
+#include "ropewalk/cuda/attention/wide/consumer.cuh"
+#include "ropewalk/cuda/attention/wide/decode_gemms.cuh"
 
 namespace ropewalk::cuda::sm90 {
 
@@ -21,9 +21,9 @@ __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared
                                         const decode::Worker<Shape>& worker, int warp) {
   if constexpr (!kInWorker) {
     AwaitInputs(launch.job);
-  } else if constexpr (Layout::kMla) {
-    if (decode::Consume<Shape, false, MlaGemms>(worker)) ptx::FenceAsyncProxy();
-  } else if (decode::Consume<Shape, false>(worker)) {
+  } else if constexpr (Layout::kWide) {
+    if (decode::Consume<Shape, false, Layout::kMayBias, WideGemms>(worker)) ptx::FenceAsyncProxy();
+  } else if (decode::Consume<Shape, false, Layout::kMayBias>(worker)) {
     ptx::FenceAsyncProxy();
   }
   // Decode leaves here, since fetching the code below from a saturated memory takes a microsecond.
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   extern __shared__ __align__(1024) char hopper_shared[];
   Layout& shared = *reinterpret_cast<Layout*>(hopper_shared);
   using T = Shape::T;
-  FetchParameters(launch);
+  FetchParameters<kPrefillThreads / 32>(launch);
   const int warp = Warp();
   const int cluster_size = launch.scheduler.cluster_size;
   if (warp >= 4) {
@@ -85,15 +85,15 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
     }
     // A block stays while its partner may still arrive at its barriers.
     if (cluster_size > 1) ptx::SyncCluster();
-  } else if constexpr (!Layout::kMla) {
+  } else if constexpr (!Layout::kWide) {
     ptx::GrowRegisters<208>();
     Consume<PrefillConsumer<T, Layout>, true>(launch, shared, worker(warp / 4 - 1), warp - 4);
   } else if (warp < 8) {
     ptx::GrowRegisters<240>();
-    Consume<MlaConsumer<T, Layout, true>, true>(launch, shared, worker(0), warp - 4);
+    Consume<WideConsumer<T, Layout, true>, true>(launch, shared, worker(0), warp - 4);
   } else {
     ptx::GrowRegisters<176>();
-    Consume<MlaConsumer<T, Layout, false>, false>(launch, shared, worker(0), warp - 4);
+    Consume<WideConsumer<T, Layout, false>, false>(launch, shared, worker(0), warp - 4);
   }
 }
 

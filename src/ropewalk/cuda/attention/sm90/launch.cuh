@@ -32,11 +32,11 @@ void LaunchLayout(const AttentionJob& job, Stream stream) {
   const SplitBounds<Layout> splits(job, blocks, cluster_size);
   const Scratch scratch(stream, {bounds.PartialBufferBytes(workers), splits.Bytes()});
   const PrefillJob launch{
-      DescribeRows(p, p.q, p.qk_dim, tile_rows),
-      tile_rows % 16 == 0
-          ? DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride}, p.v_dim, 16)
-          : TmaDescriptor{},
-      Layout::kMla ? DescribePages(p, 8, Layout::KeyTile::kPanels) : DescribePages(p, 64, 1),
+      DescribeRows(p, p.q, p.padding.q_gap, p.qk_dim, tile_rows),
+      tile_rows % 16 == 0 ? DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},
+                                         p.padding.out_gap, p.v_dim, 16)
+                          : TmaDescriptor{},
+      Layout::kWide ? DescribePages(p, 8, Layout::KeyTile::kPanels) : DescribePages(p, 64, 1),
       bounds.Descriptors(job),
       job,
       SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows, cluster_size, splits.rule,
@@ -47,14 +47,19 @@ void LaunchLayout(const AttentionJob& job, Stream stream) {
   kernel.Launch(blocks, &launch, true, cluster_size);
 }
 
-// Prompts are up to 8% faster in a kernel without split-KV.
+// Prompts are up to 8% faster in a kernel without split-KV, and the code for a bias would make the
+// others spill. The instances of 192 and for MLA take no bias.
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream) {
-  if constexpr (kDim <= kMaxHeadDim) {
+  if constexpr (kDim <= kMaxNarrowDim) {
+    if constexpr (kDim != 192) {
+      if (job.params.bias)
+        return LaunchLayout<kType, PrefillLayout<kDim, false, true>>(job, stream);
+    }
     if (!MaySplit<kDim>(job.params))
-      return LaunchLayout<kType, PrefillLayout<kDim, false>>(job, stream);
+      return LaunchLayout<kType, PrefillLayout<kDim, false, false>>(job, stream);
   }
-  LaunchLayout<kType, PrefillLayout<kDim, true>>(job, stream);
+  LaunchLayout<kType, PrefillLayout<kDim, true, kDim == kMaxHeadDim>>(job, stream);
 }
 
 }  // namespace ropewalk::cuda::sm90

@@ -1,4 +1,4 @@
-// The consumer warpgroups of MLA, after FlashMLA. The output of 64 rows is too wide for one
+// The consumer warpgroups for wide heads, after FlashMLA. The output of 64 rows is too wide for one
 // warpgroup's registers, so each holds half its features. The first also does the online softmax,
 // and hands its weights to the second through shared memory.
 #pragma once
@@ -9,9 +9,9 @@
 namespace ropewalk::cuda::sm90 {
 
 template <class T, class Layout, bool kLeads>
-class MlaConsumer {
+class WideConsumer {
  public:
-  __device__ __forceinline__ MlaConsumer(const PrefillJob& launch, Layout& shared, int warp)
+  __device__ __forceinline__ WideConsumer(const PrefillJob& launch, Layout& shared, int warp)
       : launch_(launch),
         job_(launch.job),
         cluster_size_(launch.scheduler.cluster_size),
@@ -39,7 +39,7 @@ class MlaConsumer {
   __device__ __forceinline__ void Attend(const WorkTile& work, PipelineState queries) {
     const int tiles = __shfl_sync(kAllLanes, work.key_tiles, 0);
     const int split_tiles = __shfl_sync(kAllLanes, work.split_tiles, 0);
-    RowMask<kKeys> mask;
+    RowMask<T, kKeys, Layout::kMayBias> mask;
     mask.Begin(job_, work, row_);
     shared_.queries.WaitUntilFull(queries);
 #pragma unroll 1
@@ -71,18 +71,20 @@ class MlaConsumer {
   }
 
   __device__ __forceinline__ void AttendTile(const WorkTile& work, int key,
-                                             const RowMask<kKeys>& mask, RowSoftmax& softmax,
-                                             Output& out) {
+                                             const RowMask<T, kKeys, Layout::kMayBias>& mask,
+                                             RowSoftmax& softmax, Output& out) {
     const PipelineState at = shared_.keys.At(use_++);
-    const typename Layout::KeyTile keys{base_ + Layout::KeyOffset(at)};
+    const uint32_t base = Layout::kMla ? base_ : Varying(base_, use_);
+    const typename Layout::KeyTile keys{base + Layout::KeyOffset(at)};
     Weights weights;
     float2 factors;
-    shared_.keys.WaitUntilFull(at);
+    if (kLeads || Layout::kMla) shared_.keys.WaitUntilFull(at);
     if constexpr (kLeads) {
       float scores[kKeys / 2];
       StartScores<T>(scores, typename Layout::QueryTile{Varying(base_, use_)}, keys);
       ptx::WgmmaWait<0>();
       ptx::FenceRegisters(scores);
+      if (!Layout::kMla) shared_.keys.ReleaseToCluster(at, cluster_size_);
       mask.Apply(job_, work, row_, key, scores);
       factors = softmax.Take(scores, job_.scores.scale_log2);
       PackWeights<T>(weights, scores);
@@ -90,10 +92,16 @@ class MlaConsumer {
     HandOver(weights, factors);
     Rescale(out, factors);
     ptx::FenceRegisters(out);
-    StartOutput<T>(out, weights, keys, true, kFirstFeature);
+    if constexpr (Layout::kMla) {
+      StartOutput<T>(out, weights, keys, true, kFirstFeature);
+    } else {
+      shared_.values.WaitUntilFull(at);
+      StartOutput<T>(out, weights, typename Layout::ValueTile{base + Layout::ValueOffset(at)}, true,
+                     kFirstFeature);
+    }
     ptx::WgmmaWait<0>();
     ptx::FenceRegisters(out);
-    shared_.keys.ReleaseToCluster(at, cluster_size_);
+    (Layout::kMla ? shared_.keys : shared_.values).ReleaseToCluster(at, cluster_size_);
   }
 
   // From each thread of the first warpgroup to its twin in the second. `visit` calls its argument

@@ -1,5 +1,5 @@
-// The decode kernel's two GEMMs for MLA, on `wgmma`. It reads the wide tile from shared memory,
-// where `mma.sync` would take twice as long to pass it through registers.
+// The decode kernel's two GEMMs for wide heads, on `wgmma`. It reads the wide tile from shared
+// memory, where `mma.sync` would take twice as long to pass it through registers.
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/gemms.cuh"
@@ -8,7 +8,7 @@
 namespace ropewalk::cuda::sm90 {
 
 template <class Shape, int kBlocks>
-class MlaGemms : public decode::Gemms<Shape, kBlocks> {
+class WideGemms : public decode::Gemms<Shape, kBlocks> {
   using Base = decode::Gemms<Shape, kBlocks>;
   using T = Shape::T;
   static_assert(kBlocks == 2 && Shape::kKeys == 64);
