@@ -119,12 +119,16 @@ def _rewritten(mod: Any, target: Any, pipeline: Any) -> Any:
     import tvm
     from tvm import relax
 
+    from ..relax import rewrite
+    from ..relax._graph import REALS
+    from ..relax._names import Constant
+
     called, weights = set(), []
 
     def visit(expr: Any) -> None:
         if isinstance(expr, relax.ExternFunc):
             called.add(str(expr.global_symbol))
-        elif type(expr).__name__ in ("Constant", "GenericConst"):  # of TVM 0.26 and 0.27
+        elif isinstance(expr, Constant):
             weights.append(expr.ty)
 
     for _, function in mod.functions_items():
@@ -139,9 +143,6 @@ def _rewritten(mod: Any, target: Any, pipeline: Any) -> Any:
     is_ours = isinstance(pipeline, tvm.transform.Pass) and pipeline.info.name == "ropewalk.pipeline"
     if is_ours or "ropewalk.linear" in called:
         return mod
-    from ..relax import rewrite
-    from ..relax._graph import REALS
-
     matrices = {str(ty.dtype) for ty in weights if isinstance(ty, relax.TensorType) and ty.ndim > 1}
     if packed := matrices - {*REALS, "bool"}:
         _logger.info("the layers stay with TVM, since there are weights of %s", min(packed))

@@ -75,7 +75,20 @@ def _fork_compile_cache(module: Any) -> Iterator[Change]:
     yield replaced(module, "MLC_LLM_HOME", _Home(module.MLC_LLM_HOME))
 
 
+def _rotate_each_row(module: Any) -> Iterator[Change]:
+    """MLC's DeepSeek gives every sequence of a decoding batch the first one's position."""
+    stock = module.DeepseekV2YarnRotaryEmbedding.forward
+
+    def forward(self: Any, q: Any, k: Any, positions: Any) -> tuple[Any, Any]:
+        rows = (x.reshape(1, x.shape[0] * x.shape[1], *x.shape[2:]) for x in (q, k))
+        turned_q, turned_k = stock(self, *rows, positions)
+        return turned_q.reshape(*q.shape), turned_k.reshape(*k.shape)
+
+    yield replaced(module.DeepseekV2YarnRotaryEmbedding, "forward", forward)
+
+
 CHANGES = {
+    "mlc_llm.model.deepseek_v2.deepseek_v2_model": _rotate_each_row,
     "mlc_llm.support.config": _keep_scaling,
     "mlc_llm.interface.compile": _share_config,
     "mlc_llm.interface.jit": _fork_compile_cache,

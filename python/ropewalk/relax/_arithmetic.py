@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tvm
 
 from ._graph import Kernel, Node, as_rows, origin, reshaped, rows_shape, same, stored
+from ._names import Constant, values_of
 
 Factors = list[tuple[Node, float]]  # bases and their exponents
 
@@ -22,9 +22,9 @@ _LARGEST_CONSTANT = 1 << 20  # elements
 def bounds(node: Node) -> tuple[float, float]:
     """The least and the greatest value that an element can have."""
     op, args = node.op, node.args
-    if isinstance(node.expr, tvm.ir.GenericConst) and node.dtype:
+    if isinstance(node.expr, Constant) and node.dtype:
         if 0 < math.prod(node.shape) <= _LARGEST_CONSTANT:
-            values = node.expr.value.numpy().astype(np.float64)
+            values = values_of(node.expr).astype(np.float64)
             return float(values.min()), float(values.max())
     elif op in ("view", "broadcast_to") or (op == "astype" and node.dtype == "float32"):
         return bounds(args[0])

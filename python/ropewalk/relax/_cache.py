@@ -12,6 +12,7 @@ from tvm.relax.frontend.nn.llm import kv_cache
 from .. import _library
 from .._cache.scale import softmax_scale
 from .._cache.settings import encode
+from ._names import RelaxString
 
 # Not super()'s: under use() the base class has our method too.
 _stock_attention = inspect.unwrap(kv_cache.PagedKVCache.attention_with_fused_qkv)
@@ -124,7 +125,7 @@ class PagedKVCache(kv_cache.PagedKVCache):
         # Relax would put a call with only constant arguments into a CUDA graph, where nothing can
         # be allocated. What a builtin returns does not count as constant.
         text = relax.call_pure_packed(
-            "vm.builtin.copy", tvm.ir.StringImm(settings), ty_args=relax.AnyType()
+            "vm.builtin.copy", RelaxString(settings), ty_args=relax.AnyType()
         )
         create = relax.call_pure_packed(
             "ropewalk.create_paged_kv_cache",

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tvm
-from tvm import relax, s_tir, tirx
+from tvm import relax, tirx
 
 from ._graph import Node, plain, product, reshaped, same
+from ._names import BlockRealize, Load, source_of
 
 _ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "astype", "clip"),
@@ -89,15 +89,15 @@ def _gather(root: Node, source: Node, builder: relax.BlockBuilder) -> _Gather | 
 def _copies_last_token(function: tirx.PrimFunc) -> bool:
     """``out[b, 0, k] = x[b, tokens - 1, k]``, which MLC's models write as a tensor expression."""
     body = function.body
-    body = body.block.body if isinstance(body, s_tir.SBlockRealize) else None
+    body = body.block.body if isinstance(body, BlockRealize) else None
     while isinstance(body, tirx.For):
         body = body.body
-    store = body.block.body if isinstance(body, s_tir.SBlockRealize) else None
-    if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tvm.ir.TensorLoad):
+    store = body.block.body if isinstance(body, BlockRealize) else None
+    if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, Load):
         return False
     if not len(store.indices) == len(store.value.indices) == 3:
         return False
-    batch, tokens, features = (plain(size) for size in store.value.source.shape)
+    batch, tokens, features = (plain(size) for size in source_of(store.value).shape)
     written, read = (tuple(map(plain, access.indices)) for access in (store, store.value))
     whole = same(tuple(map(plain, store.buffer.shape)), (batch, 1, features))
     return whole and same(read, (written[0], tokens - 1, written[2]))

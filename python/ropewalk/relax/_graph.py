@@ -10,6 +10,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ._names import Analyzer, Constant
+
 REALS = ("float16", "bfloat16", "float32")
 PACKED_CALLS = ("call_dps_packed", "call_pure_packed", "call_inplace_packed")
 
@@ -110,7 +112,7 @@ def _operation(binding: relax.Binding) -> tuple[str, list[Any]]:
     value = binding.value
     if isinstance(binding, relax.MatchCast):
         return "match_cast", [value]
-    if isinstance(value, tvm.ir.Var | tvm.ir.GenericConst):
+    if isinstance(value, tvm.ir.Var | Constant):
         return "alias", [value]
     if isinstance(value, relax.TupleGetItem):
         return "item", [value.tuple_value]
@@ -162,7 +164,7 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    difference = plain(tvm.sym.Analyzer().simplify(a - b))
+    difference = plain(Analyzer().simplify(a - b))
     return isinstance(difference, int) and difference == 0
 
 

@@ -23,6 +23,7 @@ from ._graph import (
     same,
     stored,
 )
+from ._names import Constant, values_of
 
 _MAX_PROJECTIONS = 3
 _MATRICES = slice(7, 12, 2)  # among the operands of a call, whose first is the function
@@ -42,8 +43,8 @@ class _Projection:
         bias = self.bias and reshaped(self.bias, (outputs,))
         if not self.is_transposed:
             return [reshaped(self.weight, (outputs, inputs)), bias]
-        if isinstance(self.weight.expr, tvm.ir.GenericConst):
-            values = self.weight.expr.value.numpy().reshape(inputs, outputs)
+        if isinstance(self.weight.expr, Constant):
+            values = values_of(self.weight.expr).reshape(inputs, outputs)
             return [relax.const(tvm.runtime.tensor(np.ascontiguousarray(values.T))), bias]
         return [relax.op.permute_dims(reshaped(self.weight, (inputs, outputs))), bias]
 
@@ -210,7 +211,7 @@ def _product(node: Node, dtype: str, on_cpu: bool) -> _Projection | None:
             if same(outputs, 1):
                 return _Projection(node, x, weight, False)
             many = isinstance(rows, int) and rows >= _ROWS_WORTH_A_TRANSPOSE
-            if many or not on_cpu or isinstance(weight.expr, tvm.ir.GenericConst):
+            if many or not on_cpu or isinstance(weight.expr, Constant):
                 return _Projection(node, x, weight, True)
     return None
 

@@ -25,6 +25,7 @@ from ._graph import (
 )
 from ._head_norms import joined_heads
 from ._linear import gate_kernel, linear_kernel, with_constant_weights
+from ._names import Constant, RelaxString
 
 _logger = logging.getLogger(__package__)
 
@@ -163,7 +164,7 @@ class _Layers(_Rewriter):
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, str):
-            return tvm.ir.StringImm(value)
+            return RelaxString(value)
         if isinstance(value, bool | float):
             return relax.prim_value(int(value) if isinstance(value, bool) else value)
         return relax.op.null_value() if value is None else value
@@ -182,7 +183,7 @@ class _ConstantWeights(_Rewriter):
             node = node.args[0]
         if self.writes_in_place:
             return False
-        return node.expr in self.parameters or isinstance(node.expr, tvm.ir.GenericConst)
+        return node.expr in self.parameters or isinstance(node.expr, Constant)
 
 
 def _is_linear(node: Node) -> bool:

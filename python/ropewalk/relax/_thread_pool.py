@@ -9,6 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ._names import TirString
+
 # Generated code starts its loops through this pointer, of which each module has its own.
 _SET_LAUNCH = """
 @__TVMBackendParallelLaunch = linkonce global ptr null
@@ -45,8 +47,8 @@ def _share(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRMo
 
 def _on_our_pool(function: tirx.PrimFunc) -> tirx.PrimFunc:
     address = tirx.call_intrin(
-        "int64", "tirx.tvm_call_packed", tvm.ir.StringImm("ropewalk.parallel_launch")
+        "int64", "tirx.tvm_call_packed", TirString("ropewalk.parallel_launch")
     )
     call = tirx.Evaluate(tirx.call_extern("int32", "ropewalk_set_parallel_launch", address))
-    prologue = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_SET_LAUNCH), call)
+    prologue = tirx.AttrStmt(0, "pragma_import_llvm", TirString(_SET_LAUNCH), call)
     return function.with_body(tirx.SeqStmt([prologue, function.body]))

@@ -77,8 +77,9 @@ def creation_arguments(device, **settings):
         raise AssertionError("one of the library's own kernels ran")
 
     kinds = s.get("attn_kind", ["mha"] * s["num_layers"])
+    window = s.get("layer_sliding_window_size")  # TVM 0.26 has no place for it.
     return [
-        Shape([*(s.get(name, 0) for name in SIZES), s.get("layer_sliding_window_size", 1024)]),
+        Shape([*(s.get(name, 0) for name in SIZES), *([window] if window else [])]),
         Shape([0, s["num_layers"]]),
         *(*heads, dim, dim),
         Shape([{"mha": 0, "mha_sliding": 3}[kind] for kind in kinds]),

@@ -4,6 +4,7 @@ import importlib
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tvm
 
@@ -35,6 +36,11 @@ def _compile(args, config):
 
 def compile(args, source):
     return _compile(args, ConfigBase.from_dict(source))
+""",
+    "model/deepseek_v2/deepseek_v2_model.py": """
+class DeepseekV2YarnRotaryEmbedding:
+    def forward(self, q, k, positions):
+        return [x + positions[: x.shape[1], None, None] for x in (q, k)]
 """,
     "interface/jit.py": """
 from pathlib import Path
@@ -80,6 +86,14 @@ def test_each_setting_has_its_own_compile_cache(mlc):
             places.append(mlc("interface.jit").place())
     assert places[0] == places[3] and all(place.parent.is_dir() for place in places)
     assert len({*places, mlc("interface.jit").place()}) == 4
+
+
+def test_each_sequence_of_a_deepseek_batch_has_its_own_position(mlc):
+    q, k, positions = np.zeros((3, 1, 4, 2)), np.zeros((3, 1, 1, 2)), np.array([7, 2, 5])
+    with ropewalk.relax.use():
+        rope = mlc("model.deepseek_v2.deepseek_v2_model").DeepseekV2YarnRotaryEmbedding()
+        for given, turned in zip((q, k), rope.forward(q, k, positions), strict=True):
+            np.testing.assert_array_equal(turned, given + positions[:, None, None, None])
 
 
 def served(windows=False, **keywords):
