@@ -2,18 +2,25 @@
 #
 #   make run            generate text with GPT-2
 #   make test           ctest, pytest, ruff, mypy and clang-format
-#   make test-install   install from a wheel, the sdist and git, and run GPT-2 from each
+#   make wheel          a manylinux wheel with every GPU architecture, in dist/
+#   make test-install   install from a wheel, the sdist and git, and beside other TVM releases
 #   make sanitize       the C++ tests, and long runs of malformed calls and cache operations, under ASan and UBSan
 #   make test-tvm-0.26  the cache on TVM 0.26's runtime
 #   make format
 #   make clean          forget the build and its options
 #
-# CUDA is built where nvcc is found. CMAKE_ARGS=-DROPEWALK_CUDA=OFF skips it.
+# CUDA is built where nvcc is found, and by `make run` only for this machine's GPU, if it has one.
+# CMAKE_ARGS=-DROPEWALK_CUDA=OFF skips it.
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 
 PYTHON ?= python3
 export MODEL := openai-community/gpt2
 export PROMPT := The rope maker walked backwards, and
 PYTEST_ARGS ?= -n 2 --dist loadfile
+# sm_80's code also runs on sm_86 and sm_89, and any other GPU takes sm_90's PTX.
+WHEEL_ARCHITECTURES ?= 80-real;90;100-real;120-real
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/editable
@@ -27,9 +34,12 @@ LIBRARY_SOURCES := CMakeLists.txt pyproject.toml $(shell find 3rdparty cmake src
 TVM_FFI := $(shell grep -o -m1 'apache-tvm-ffi==[0-9a-z.]*' pyproject.toml)
 
 # One build tree serves the package and ctest, so nothing is compiled twice.
-INSTALL = $(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD)
+# Only --verbose shows the build's progress.
+INSTALL = $(BIN)/python -m pip install --verbose --no-build-isolation \
+	--config-settings=build-dir=$(BUILD)
+WITHOUT_NOISE = 2>&1 | grep --line-buffered -Ev '^ *(Requirement already satisfied|Link requires|$$)'
 
-.PHONY: run test test-cpp test-python lint format test-install test-tvm-0.26 sanitize clean
+.PHONY: run test test-cpp test-python lint format wheel test-install test-tvm-0.26 sanitize clean
 
 run: $(BUILD)/for-run
 	$(BIN)/ropewalk generate "$$MODEL" "$$PROMPT"
@@ -51,6 +61,14 @@ lint: $(BUILD)/for-test
 format: $(BUILD)/for-test
 	$(BIN)/ruff format .
 	@echo clang-format -i; $(BIN)/clang-format -i $(CXX_FILES)
+
+# The process must share tvm-ffi with TVM, so the wheel holds no copy of it.
+wheel: .venv/build-tools
+	$(BIN)/python -m pip install --quiet auditwheel patchelf
+	rm -rf build/unrepaired
+	$(BIN)/python -m build --wheel --no-isolation --outdir build/unrepaired -Cbuild-dir=build/wheel \
+		'-Ccmake.define.ROPEWALK_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)'
+	$(BIN)/auditwheel repair --exclude libtvm_ffi.so --wheel-dir dist build/unrepaired/*.whl
 
 test-install: .venv/build-tools
 	PYTHON=$(PYTHON) tests/install/check.sh
@@ -80,11 +98,12 @@ clean:
 	@touch $@
 
 $(BUILD)/for-run: .venv/build-tools $(LIBRARY_SOURCES)
-	@echo "Building ropewalk. The first time takes some minutes, most of them for CUDA."
-	$(INSTALL) --quiet --editable '.[models]'
+	@echo "Building ropewalk for this machine. The first time takes some minutes."
+	@rm -f $(BUILD)/for-test
+	$(INSTALL) --config-settings=cmake.define.ROPEWALK_NATIVE=ON --editable '.[models]' $(WITHOUT_NOISE)
 	@touch $@
 
 $(BUILD)/for-test: .venv/build-tools $(LIBRARY_SOURCES)
 	@echo "Building ropewalk and its tests. The first time takes some minutes, most of them for CUDA."
-	$(INSTALL) --quiet --config-settings=cmake.define.ROPEWALK_TESTS=ON --editable '.[models,dev]'
+	$(INSTALL) --config-settings=cmake.define.ROPEWALK_TESTS=ON --editable '.[models,dev]' $(WITHOUT_NOISE)
 	@touch $@ $(BUILD)/for-run

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ropewalk import _info
 from ropewalk._models.errors import UserError
 from ropewalk._models.target import DTYPES
 
@@ -107,9 +108,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None and arguments.command != "compile":
             raise UserError("standard output is closed")
-        from ropewalk._models import commands  # Importing TVM is slow, and --help needs none of it.
+        if arguments.command == "info":
+            print(_info.describe())
+        else:
+            from ropewalk._models import commands  # It needs TVM, which is slow to import.
 
-        commands.run(arguments)
+            commands.run(arguments)
         print(end="", flush=True)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE

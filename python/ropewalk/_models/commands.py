@@ -7,13 +7,8 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-import tvm
-import tvm_ffi
-
-from ropewalk import _library
 from ropewalk._models.artifact import check_destination, is_artifact
 from ropewalk._models.chat import ChatTemplate
-from ropewalk._models.compile_cache import cache_folder, has_compiler
 from ropewalk._models.devices import limited_threads, open_device
 from ropewalk._models.errors import UserError
 from ropewalk._models.hub import find_model
@@ -27,7 +22,7 @@ from ropewalk._models.text import Tokenizer
 def run(arguments: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
-    {"generate": _generate, "compile": _compile, "info": _info}[arguments.command](arguments)
+    {"generate": _generate, "compile": _compile}[arguments.command](arguments)
 
 
 def _report(message: str) -> None:
@@ -145,22 +140,3 @@ def _cuda_problem() -> str | None:
     except UserError as error:
         return str(error)
     return None
-
-
-def _info(arguments: Namespace) -> None:
-    info = _library.info()
-    cpu, cuda = info["cpu"], info["cuda"]
-    compiler = "with its compiler" if has_compiler() else "runtime only"
-    lines = [
-        ("ropewalk", info["version"]),
-        ("library", _library.path()),
-        ("TVM", f"{tvm.__version__}, {compiler}; tvm-ffi {tvm_ffi.__version__}"),
-        ("compile cache", cache_folder()),
-        ("CPU", f"{cpu['instruction_set']}, {cpu['threads']} threads"),
-        ("CUDA kernels", cuda["architectures"] if cuda["built"] else "not built"),
-        *((f"GPU {index}", device) for index, device in enumerate(cuda["devices"])),
-    ]
-    for name, value in lines:
-        print(f"{name + ':':15}{value}")
-    if problem := _cuda_problem():
-        print(problem)

@@ -73,6 +73,22 @@ def test_exports_no_symbol_of_ours_or_of_the_cuda_runtime():
     assert not re.findall(r" (_ZN8ropewalk\w+|_*cuda\w+)", symbols)
 
 
+def test_needs_no_cpp_symbol_that_differs_between_releases_of_tvm_ffi():
+    symbols = output_of("nm", "-D", "--undefined-only", "--demangle", _library.path())
+    assert re.findall(r" U (tvm::[\w:]+)", symbols) == ["tvm::ffi::json::Parse"]
+
+
+def test_without_tvm_the_plain_functions_work_and_info_names_what_is_missing():
+    script = f"""
+    exec(open({str(ROOT / "tests/install/plain_functions.py")!r}).read())
+    sys.modules["tvm"] = sys.modules["tokenizers"] = None
+    from ropewalk._cli import main
+    assert main(["info"]) == 0
+    """
+    missing = re.findall(r"^missing: +(\w+)", run_python(script).stdout, re.M)
+    assert {"TVM", "tokenizers"} <= set(missing)
+
+
 def test_importing_ropewalk_registers_the_kernels_and_leaves_tvm_and_the_driver_alone():
     run_python(
         "import ropewalk",

@@ -13,6 +13,11 @@ Inventory TakeInventory() {
     int driver = 0;
     cudaDriverGetVersion(&driver);
     inventory.problem = driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(status);
+    if (driver != 0 && status == cudaErrorInsufficientDriver) {
+      inventory.problem = "the NVIDIA driver is for CUDA " + std::to_string(driver / 1000) +
+                          ", and this build needs one for CUDA " +
+                          std::to_string(CUDART_VERSION / 1000) + " or later";
+    }
     return inventory;
   }
   for (int device = 0; device < count; ++device) {
