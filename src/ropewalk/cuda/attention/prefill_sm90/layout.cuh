@@ -74,6 +74,13 @@ struct PrefillLayout {
   Pipeline<1> handed;                  // from the first warpgroup to the second, with wide heads
   float2 factors[kWide ? kGroupThreads : 1];
 
+  // Short prompts through the cache skip the decode workers, and look up their first pages before
+  // the PDL wait. Only the consumers then wait, and `tiles_free` passes that on to the producers.
+  __device__ __forceinline__ static bool StartsEarly(const AttentionJob& job) {
+    return !kSplitKv && job.params.constant_indices &&
+           !TakesDecodeKernel(job, job.params.least_tokens);
+  }
+
   // For a whole warp.
   __device__ __forceinline__ void Init(int cluster_size) {
     if (Lane() == 0) tiles_free.Init(32 * kConsumerWarps + (cluster_size - 1) * kConsumerWarps);

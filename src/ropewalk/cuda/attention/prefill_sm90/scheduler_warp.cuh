@@ -28,7 +28,8 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
   const bool last_cluster = blockIdx.x + cluster_size >= gridDim.x;
   TileScheduler<Layout::kKeys, Layout::kSplitKv> scheduler(launch.job, launch.scheduler);
   uint32_t tile_index = scheduler.FirstTileIndex();
-  bool speculating = shared.workers[0].inputs.HasTimeToSpeculate(launch.job);
+  const bool early = Layout::StartsEarly(launch.job);
+  bool speculating = !early && shared.workers[0].inputs.HasTimeToSpeculate(launch.job);
 #pragma unroll 1
   for (uint32_t count = 0;;) {
     const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
@@ -47,6 +48,7 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
     if (Lane() == 0 && work.parallel.splits > 0 && work.parallel.unit >= 0)
       launch.splits.units[work.parallel.unit] = work;
     shared.work_tiles.Write(count, work);
+    if (early && count == 0) ptx::PdlWait();  // the counters may still be in use
     if (fetches && last_cluster && count == 0 && launch.scheduler.parallel_partials > 0) {
       atomicOr(launch.scheduler.counters, kAllStarted);
       ptx::FenceAcrossBlocks();

@@ -19,7 +19,7 @@ namespace ropewalk::cuda::sm90 {
 template <class Consumer, bool kInWorker, class Layout, class Shape>
 __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared,
                                         const decode::Worker<Shape>& worker, int warp) {
-  if constexpr (!kInWorker) {
+  if (!kInWorker || Layout::StartsEarly(launch.job)) {
     AwaitInputs(launch.job);
   } else if constexpr (Layout::kWide) {
     if (decode::Consume<Shape, false, Layout::kMayBias, WideGemms>(worker)) ptx::FenceAsyncProxy();
@@ -68,14 +68,14 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
     if (warp == 0) {
       ScheduleTiles(launch, shared);
     } else if (warp == 1) {
-      AwaitInputs(launch.job);
+      if (!Layout::StartsEarly(launch.job)) AwaitInputs(launch.job);
       ProduceKeys(launch, shared);
     } else {
-      if (warp - 2 < Layout::kWorkers) {
+      if (warp - 2 >= Layout::kWorkers) {
+        AwaitInputs(launch.job);
+      } else if (!Layout::StartsEarly(launch.job)) {
         // The warp that signals must first get its registers.
         decode::Produce(worker(warp - 2), launch.decode_pages, 3 * InputSignal::kPatience);
-      } else {
-        AwaitInputs(launch.job);
       }
       if (warp == 2) {
         ProduceQueries(launch, shared);
