@@ -1,132 +1,31 @@
 #include "rope_scaling.h"
 
-#include <tvm/ffi/extra/json.h>
-
 #include <cmath>
 #include <list>
-#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "tvm_wrapper/json_text.h"
+#include "ropewalk/core/limits.h"
+#include "tvm_wrapper/rope_config/families.h"
+#include "tvm_wrapper/rope_config/layer_dict.h"
 
 namespace ropewalk {
 namespace {
 
-namespace ffi = tvm::ffi;
+using ops::Refuse;
 
-constexpr char kLength[] = "max_position_embeddings";
-constexpr char kTrainedLength[] = "original_max_position_embeddings";
+constexpr double kDefaultTheta = 1e4;
 
-[[noreturn]] void Refuse(const std::string& message) { throw std::invalid_argument(message); }
-
-std::optional<double> AsNumber(const ffi::Any& value) {
-  if (const auto integer = value.as<int64_t>()) return static_cast<double>(*integer);
-  const auto real = value.as<double>();
-  return real && std::isfinite(*real) ? real : std::nullopt;
+bool IsAmong(const ScalingDict& dict, std::string_view list) {
+  return families::Has(list, dict.Text("model_type"));
 }
 
-// The scaling dict. A null counts as an absent key, as it does in transformers.
-class ScalingDict {
- public:
-  explicit ScalingDict(std::string_view text) {
-    if (text.empty()) return;
-    ffi::String problem;
-    const ffi::Any parsed = ParseJson(text, &problem);
-    if (!problem.empty()) Refuse("rope_scaling is not valid JSON: " + std::string(problem));
-    if (parsed == nullptr) return;
-    const auto object = parsed.as<ffi::json::Object>();
-    if (!object) Refuse("rope_scaling is " + Show(parsed) + ", expected a dict");
-    entries_ = *object;
-  }
-
-  bool Has(const char* key) const { return Find(key) != nullptr; }
-
-  std::string Type() const {
-    for (const char* key : {"rope_type", "type"}) {
-      if (!Has(key)) continue;
-      const auto name = Find(key).as<ffi::String>();
-      if (!name) Wrong(key, "a string");
-      return *name;
-    }
-    for (const auto& [key, value] : entries_) {
-      if (value == nullptr || Show(key) == "\"rope_theta\"" ||
-          Show(key) == "\"partial_rotary_factor\"" || Show(key).ends_with("_embeddings\""))
-        continue;
-      Refuse("rope_scaling has the key " + Show(key) + " but lacks \"rope_type\" (or \"type\")" +
-             (value.as<ffi::json::Object>() ? "; pass the dict of one layer type" : ""));
-    }
-    return "default";
-  }
-
-  double Positive(const char* key) const {
-    const auto number = AsNumber(Require(key));
-    if (!number || *number <= 0) Wrong(key, "a finite number above 0");
-    return *number;
-  }
-
-  std::optional<double> OptionalPositive(const char* key) const {
-    return Has(key) ? std::optional(Positive(key)) : std::nullopt;
-  }
-
-  // For the keys where transformers takes 0 to mean "not set".
-  double PositiveOr(const char* key, double fallback) const {
-    return !Has(key) || AsNumber(Find(key)) == 0.0 ? fallback : Positive(key);
-  }
-
-  bool FlagOr(const char* key, bool fallback) const {
-    if (!Has(key)) return fallback;
-    const auto flag = Find(key).as<bool>();
-    if (!flag) Wrong(key, "true or false");
-    return *flag;
-  }
-
-  // `key`, or else `stand_in`.
-  int64_t Length(const char* key, const char* stand_in) const {
-    if (!Has(key) && Has(stand_in)) key = stand_in;
-    const double length = Positive(key);
-    if (length != std::floor(length) || length > 0x1p53) Wrong(key, "a whole number of tokens");
-    return static_cast<int64_t>(length);
-  }
-
-  std::vector<double> Numbers(const char* key) const {
-    const auto array = Require(key).as<ffi::json::Array>();
-    if (!array) Wrong(key, "a list of numbers");
-    std::vector<double> numbers;
-    for (const ffi::Any& element : *array) {
-      const auto number = AsNumber(element);
-      if (!number) Wrong(key, "a list of finite numbers");
-      numbers.push_back(*number);
-    }
-    return numbers;
-  }
-
-  [[noreturn]] void Wrong(const char* key, const std::string& expected) const {
-    Refuse(std::string("rope_scaling's ") + key + " is " + Show(Find(key)) + ", expected " +
-           expected);
-  }
-
- private:
-  static std::string Show(const ffi::Any& value) {
-    constexpr size_t kLongest = 60;
-    const std::string text = JsonText(value);
-    return text.size() <= kLongest ? text : "a long " + value.GetTypeKey();
-  }
-
-  ffi::Any Find(const char* key) const { return entries_.Get(ffi::String(key)).value_or(nullptr); }
-
-  ffi::Any Require(const char* key) const {
-    if (Has(key)) return Find(key);
-    const bool is_length = std::string_view(key).ends_with(kLength);
-    Refuse("rope_scaling of type " + Type() + " lacks the key \"" + key + "\"" +
-           (is_length ? ", which config.json keeps at its top level; pass "
-                        "config | config[\"rope_scaling\"]"
-                      : ""));
-  }
-
-  ffi::json::Object entries_;
-};
+double Part(const ScalingDict& dict, const char* key) {
+  const double part = dict.OptionalPositive(key).value_or(1);
+  if (part > 1) dict.Wrong(key, "at most 1");
+  return part;
+}
 
 // `factor`, or else how much longer the model's context is than the one it was trained on.
 double ExtensionFactor(const ScalingDict& dict) {
@@ -142,12 +41,19 @@ BandScaling ReadBands(const ScalingDict& dict) {
 }
 
 YarnScaling ReadYarn(const ScalingDict& dict) {
+  // Of YaRN's own code. Engines read these and transformers does not, so no result would suit both.
+  for (const char* key : {"attn_factor", "extrapolation_factor"}) {
+    if (dict.OptionalPositive(key).value_or(1) != 1)
+      dict.Wrong(key, "1; attention_factor sets the gain");
+  }
+  auto gain = dict.OptionalPositive("attention_factor");
+  if (!gain && !dict.FlagOr("apply_yarn_scaling", true)) gain = 1;
   return {.factor = ExtensionFactor(dict),
           .trained_length = dict.Length(kTrainedLength, kLength),
           .beta_fast = dict.PositiveOr("beta_fast", 32),
           .beta_slow = dict.PositiveOr("beta_slow", 1),
           .truncate = dict.FlagOr("truncate", true),
-          .attention_factor = dict.OptionalPositive("attention_factor"),
+          .attention_factor = gain,
           .mscale = dict.PositiveOr("mscale", 0),
           .mscale_all_dim = dict.PositiveOr("mscale_all_dim", 0)};
 }
@@ -163,6 +69,10 @@ LongRopeScaling ReadLongRope(const ScalingDict& dict, std::span<const float> fac
   }
   scaling.trained_length = dict.Length(kTrainedLength, kLength);
   scaling.attention_factor = dict.OptionalPositive("attention_factor");
+  if (dict.Spelling({"short_mscale", "long_mscale"})) {
+    scaling.attention_factor = dict.Positive("short_mscale");
+    scaling.long_attention_factor = dict.Positive("long_mscale");
+  }
   if (scaling.attention_factor) return scaling;
   if (!dict.Has("factor")) dict.Positive(kLength);  // Phi-3 has no factor: ask for what it has
   scaling.factor = ExtensionFactor(dict);
@@ -170,46 +80,127 @@ LongRopeScaling ReadLongRope(const ScalingDict& dict, std::span<const float> fac
 }
 
 Scaling ReadScaling(const ScalingDict& dict, std::span<const float> longrope_factors) {
-  // Single model families give these a meaning of their own, so ignoring them would be wrong.
-  for (const char* key : {"alpha", "short_mscale", "long_mscale"}) {
-    if (dict.Has(key)) Refuse(std::string("rope_scaling's key \"") + key + "\" is not supported");
-  }
   const std::string type = dict.Type();
-  if (type == "longrope" || type == "su") return ReadLongRope(dict, longrope_factors);
+  const bool is_dynamic = type == "dynamic" || type == "xdrope";
+  if (dict.PositiveOr("alpha", 0) != 0 && !is_dynamic)
+    dict.Wrong("alpha", "it only with the type dynamic");
+  // The first Phi-3 configs call it yarn.
+  if (type == "longrope" || type == "su" || (type == "yarn" && dict.Has("long_factor")))
+    return ReadLongRope(dict, longrope_factors);
+  if (const char* key = dict.Spelling({"short_mscale", "long_mscale"}))
+    dict.Wrong(key, "it only with the type longrope");
   if (!longrope_factors.empty())
-    Refuse("RoPE extension factors need rope_scaling of type longrope, but its type is " + type);
-  if (type == "default" || type == "gptj") return NoScaling{};
+    Refuse("RoPE extension factors need rope_scaling of type longrope, but its type is ", type);
+  if (type == "default" || type == "mrope" || type == "gptj") return NoScaling{};
   if (type == "linear") return LinearScaling{dict.Positive("factor")};
-  if (type == "dynamic")
+  if (type == "proportional") {
+    return ProportionalScaling{dict.OptionalPositive("factor").value_or(1),
+                               Part(dict, "partial_rotary_factor")};
+  }
+  if (dict.PositiveOr("alpha", 0) != 0) return AlphaScaling{dict.Positive("alpha")};
+  if (is_dynamic)
     return DynamicScaling{dict.Positive("factor"), dict.Length(kLength, kTrainedLength)};
   if (type == "llama3" || type == "llama4") return ReadBands(dict);
-  if (type == "yarn") return ReadYarn(dict);
-  dict.Wrong(dict.Has("rope_type") ? "rope_type" : "type",
-             "one of default, linear, dynamic, llama3, yarn, longrope, gptj, llama4");
+  if (type == "yarn" || type == "deepseek_yarn") return ReadYarn(dict);
+  dict.Wrong(
+      dict.TypeKey(),
+      "one of default, linear, dynamic, llama3, yarn, longrope, proportional, mrope, gptj, llama4");
 }
 
 int64_t RotaryDim(const RopeSettings& settings, const ScalingDict& dict) {
+  const int64_t head = settings.head_dim;
   if (settings.rotary_dim) {
-    if (*settings.rotary_dim > settings.head_dim) {
-      Refuse("rotary_dim is " + std::to_string(*settings.rotary_dim) +
-             ", expected at most the head size, " + std::to_string(settings.head_dim));
-    }
-    return *settings.rotary_dim;
+    if (*settings.rotary_dim <= head) return *settings.rotary_dim;
+    Refuse("rotary_dim is ", *settings.rotary_dim, ", expected at most the head size, ", head);
   }
-  const auto part = dict.OptionalPositive("partial_rotary_factor");
-  if (!part) return settings.head_dim;
-  if (*part > 1) dict.Wrong("partial_rotary_factor", "at most 1");
-  return static_cast<int64_t>(static_cast<double>(settings.head_dim) * *part);
+  if (dict.Has("qk_rope_head_dim")) {
+    if (dict.Count("qk_rope_head_dim") == head) return head;
+    dict.Wrong("qk_rope_head_dim", "the head size, " + std::to_string(head) +
+                                       "; MLA rotates the last features, so pass those alone");
+  }
+  if (dict.Type() == "proportional") return head;
+  if (const char* key = dict.Spelling(
+          {"partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction"})) {
+    return static_cast<int64_t>(static_cast<double>(head) * Part(dict, key));
+  }
+  if (dict.Has("rotary_dim")) {
+    if (dict.Count("rotary_dim") <= head) return dict.Count("rotary_dim");
+    dict.Wrong("rotary_dim", "at most the head size, " + std::to_string(head));
+  }
+  if (IsAmong(dict, families::kOwnWidth)) {
+    Refuse("rope_scaling lacks the key \"partial_rotary_factor\", and the model_type ",
+           dict.Text("model_type"), " has a default of its own; add the key, or pass rotary_dim");
+  }
+  return head;
 }
 
-Frequencies Read(const RopeSettings& settings, std::span<const float> longrope_factors) {
-  const ScalingDict dict(settings.scaling);
-  const std::string type = dict.Type();
+double Theta(const RopeSettings& settings, const ScalingDict& dict) {
+  if (dict.Has("rope_theta")) return dict.Positive("rope_theta");
+  if (settings.theta == kDefaultTheta && IsAmong(dict, families::kOwnTheta)) {
+    Refuse("rope_scaling lacks the key \"rope_theta\", and the model_type ",
+           dict.Text("model_type"), " has a default of its own; add the key");
+  }
+  return settings.theta;
+}
+
+bool PairsNeighbours(const ScalingDict& dict) {
+  const char* key =
+      dict.Spelling({"rope_interleave", "rope_interleaved", "rotary_emb_interleaved"});
+  return dict.FlagOr(key, IsAmong(dict, families::kPairsNeighbours)) || dict.Type() == "gptj" ||
+         dict.Type() == "llama4";
+}
+
+Sections ReadSections(const ScalingDict& dict) {
+  using enum Sections::Order;
+  const char* key = dict.Spelling({"mrope_section", "xdrope_section"});
+  if (!key) return {};
+  const std::vector<double> counts = dict.Numbers(key);
+  if (counts.empty()) return {};
+  Sections sections{.axes = static_cast<int32_t>(counts.size())};
+  for (int axis = 0; axis < Min(sections.axes, kMaxAxes); ++axis) {
+    const double count = counts[axis];
+    if (count < 0 || count > kMaxRotaryDim || count != std::floor(count))
+      dict.Wrong(key, "a count of pairs for each axis");
+    sections.pairs[axis] = static_cast<int32_t>(count);
+  }
+  const bool interleaved = IsAmong(dict, families::kInterleavedAxes) ||
+                           dict.FlagOr(dict.Spelling({"mrope_interleaved", "interleaved"}), false);
+  const bool splits_pairs =
+      IsAmong(dict, families::kAxesSplitPairs) || dict.Has("xdrope_section") || dict.Has("alpha");
+  sections.order = splits_pairs                                 ? kUnsupported
+                   : IsAmong(dict, families::kSpatialAxesFirst) ? kSpatialFirst
+                   : interleaved                                ? kInterleaved
+                                                                : kConsecutive;
+  return sections;
+}
+
+QueryScale ReadQueryScale(const ScalingDict& dict) {
+  constexpr char kBeta[] = "llama_4_scaling_beta";
+  const auto beta = static_cast<float>(dict.PositiveOr(kBeta, 0));
+  if (!std::isfinite(beta)) dict.Wrong(kBeta, "a number that float32 holds");
+  return beta == 0 ? QueryScale{} : QueryScale{beta, dict.Length(kTrainedLength, kLength)};
+}
+
+Frequencies Read(const ScalingDict& dict, const RopeSettings& settings,
+                 std::span<const float> longrope_factors) {
+  if (settings.sections_only) {
+    if (ReadQueryScale(dict)) dict.Wrong("llama_4_scaling_beta", "none with a table");
+    return Frequencies({.dim = 2, .sections = ReadSections(dict)});
+  }
+  if (IsAmong(dict, families::kUnsupported))
+    dict.Wrong("model_type", "one whose RoPE is supported");
+  if (dict.FlagOr("rotary_value", false)) dict.Wrong("rotary_value", "false: values do not rotate");
   return Frequencies({.dim = RotaryDim(settings, dict),
-                      .interleaved = settings.interleave || type == "gptj" || type == "llama4",
-                      .theta = dict.OptionalPositive("rope_theta").value_or(settings.theta),
+                      .interleaved = PairsNeighbours(dict) || settings.interleave,
+                      .theta = Theta(settings, dict),
                       .position_scale = settings.position_scale,
-                      .scaling = ReadScaling(dict, longrope_factors)});
+                      .scaling = ReadScaling(dict, longrope_factors),
+                      .sections = ReadSections(dict),
+                      .query_scale = ReadQueryScale(dict)});
+}
+
+ScalingDict DictOf(const RopeSettings& settings) {
+  return *DictOfLayer(ScalingDict(settings.scaling), std::nullopt);
 }
 
 struct Remembered {
@@ -226,7 +217,7 @@ std::shared_ptr<const Frequencies> FrequenciesFor(const RopeSettings& settings) 
   for (const Remembered& entry : recent) {
     if (entry.settings == settings) return entry.frequencies;
   }
-  auto frequencies = std::make_shared<const Frequencies>(Read(settings, {}));
+  auto frequencies = std::make_shared<const Frequencies>(Read(DictOf(settings), settings, {}));
   if (recent.size() == kRemembered) recent.pop_back();
   Remembered& entry =
       recent.emplace_front(Remembered{std::string(settings.scaling), settings, frequencies});
@@ -236,7 +227,14 @@ std::shared_ptr<const Frequencies> FrequenciesFor(const RopeSettings& settings) 
 
 std::shared_ptr<const Frequencies> FixedFrequenciesFor(const RopeSettings& settings, int64_t length,
                                                        std::span<const float> longrope_factors) {
-  return std::make_shared<const Frequencies>(Read(settings, longrope_factors).FixedAt(length));
+  return FixedFrequenciesFor(DictOf(settings), settings, length, longrope_factors);
+}
+
+std::shared_ptr<const Frequencies> FixedFrequenciesFor(const ScalingDict& dict,
+                                                       const RopeSettings& settings, int64_t length,
+                                                       std::span<const float> longrope_factors) {
+  return std::make_shared<const Frequencies>(
+      Read(dict, settings, longrope_factors).FixedAt(length));
 }
 
 }  // namespace ropewalk

@@ -12,15 +12,19 @@
 
 namespace ropewalk {
 
+class ScalingDict;
+
 struct RopeSettings {
-  // The JSON text of `rope_scaling` or `rope_parameters`. "", "null" and "{}" mean no scaling.
+  // The JSON text of `rope_scaling`, of `rope_parameters` or of a whole config. "", "null" and "{}"
+  // mean no scaling.
   std::string_view scaling;
   int64_t head_dim = 0;
-  // Absent: the whole head, or the part that the dict's `partial_rotary_factor` names.
+  // Absent: the whole head, or the part that the dict names.
   std::optional<int64_t> rotary_dim;
   double theta = 1e4;           // the dict's `rope_theta` overrides it
   double position_scale = 1.0;  // multiplies the position
-  bool interleave = false;      // the types gptj and llama4 always interleave
+  bool interleave = false;      // the dict may ask for it too
+  bool sections_only = false;   // for a table, which holds the frequencies already
 
   bool operator==(const RopeSettings&) const = default;
 };
@@ -34,5 +38,9 @@ std::shared_ptr<const Frequencies> FrequenciesFor(const RopeSettings& settings);
 // long factors and then the short ones.
 std::shared_ptr<const Frequencies> FixedFrequenciesFor(
     const RopeSettings& settings, int64_t length, std::span<const float> longrope_factors = {});
+// The same, with a layer's dict from DictOfLayer in place of the text.
+std::shared_ptr<const Frequencies> FixedFrequenciesFor(const ScalingDict& dict,
+                                                       const RopeSettings& settings, int64_t length,
+                                                       std::span<const float> longrope_factors);
 
 }  // namespace ropewalk

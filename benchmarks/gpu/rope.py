@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import tvm_ffi
 
 import ropewalk
 
@@ -14,6 +15,7 @@ from .shapes import PAGE_SIZE, Heads
 from .timing import Kernel, copies_for_cold_cache
 
 MAX_POSITION = 32768
+EPS = 1e-6
 MAX_COPIES = 32  # a few tokens come straight from the projection, and are in L2 in a model too
 
 
@@ -89,5 +91,37 @@ def with_cache_write(x: RopeInputs, fused: bool) -> Kernel:
         k, v = buffers[:, slots]
         value_error = reference.worst_error(v, x.rows, x.v[x.rows].double())
         return max(x.error(), x.rotation_error(k, x.raw_k), value_error)
+
+    return Kernel(run, x.copies, x.reset, error, in_place=True)
+
+
+def with_norm(x: RopeInputs, fused: bool) -> Kernel:
+    """Qwen3's layer: RMS norm of q and k, RoPE and the cache write, in one launch or in three."""
+    weights = 1 + torch.rand(2, x.heads.size, device=x.device).to(x.v.dtype)
+    slots = torch.randperm(x.tokens).to(x.device) * PAGE_SIZE
+    buffers = x.v.new_zeros(2, x.tokens * PAGE_SIZE, x.heads.kv, x.heads.size)
+    write = ropewalk.FusedSetKVBufferArg(x.v, buffers[0], buffers[1], None, None, slots)
+    q_weight, k_weight = weights
+    qk_norm = ropewalk.QKNorm(q_weight, k_weight, EPS) if fused else None
+    norm = tvm_ffi.get_global_func("ropewalk.norm")
+    # Separate norms write to tensors of their own, as a model's do.
+    q, k = (x.q, x.k) if fused else ([t.clone() for t in side] for side in (x.q, x.k))
+
+    def run(i: int) -> None:
+        if not fused:
+            norm(x.q[i], "rms", q_weight, None, EPS, None, q[i])
+            norm(x.k[i], "rms", k_weight, None, EPS, None, k[i])
+        ropewalk.apply_rope_with_cos_sin_cache_inplace(
+            x.positions, q[i], k[i], x.heads.size, x.table, True, write, qk_norm=qk_norm
+        )
+
+    def error() -> float:
+        raw_q, raw_k = (
+            torch.nn.functional.rms_norm(raw.double(), [x.heads.size], weight.double(), EPS)
+            for raw, weight in ((x.raw_q, q_weight), (x.raw_k, k_weight))
+        )
+        stored_k, stored_v = buffers[:, slots]
+        value_error = reference.worst_error(stored_v, x.rows, x.v[x.rows].double())
+        return max(x.rotation_error(q[0], raw_q), x.rotation_error(stored_k, raw_k), value_error)
 
     return Kernel(run, x.copies, x.reset, error, in_place=True)

@@ -190,6 +190,11 @@ class Catalog:
             "baseline": lambda: rope.with_cache_write(inputs(), fused=False),
         }
         yield Row("fused-rope", "64 tokens", builders)
+        builders = {
+            "ropewalk": lambda: rope.with_norm(inputs(), fused=True),
+            "baseline": lambda: rope.with_norm(inputs(), fused=False),
+        }
+        yield Row("fused-norm", "64 tokens", builders)
 
     def _cache_step(
         self, history: History, new: dict[int, int], on_stock: bool = False

@@ -140,6 +140,12 @@ GROUPS = {
         {"baseline": "Two launches"},
         (speed("Speed / two launches", 1.4, "baseline"),),
     ),
+    "fused-norm": Group(
+        "RMS norm of q and k fused with RoPE and the cache write",
+        "Tokens",
+        {"baseline": "Three launches"},
+        (speed("Speed / three launches", 1.5, "baseline"),),
+    ),
     "scratch": Group("Device scratch", "What"),
 }
 

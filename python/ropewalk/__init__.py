@@ -18,6 +18,7 @@ from ._functions.attention import (
     paged_attention,
     ragged_attention,
 )
+from ._functions.qk_norm import QKNorm
 from ._functions.rope import (
     FusedSetKVBufferArg,
     apply_rope,
@@ -37,6 +38,7 @@ __all__ = [
     "CacheFullError",
     "FusedSetKVBufferArg",
     "KVCache",
+    "QKNorm",
     "append_paged_kv",
     "apply_rope",
     "apply_rope_inplace",

@@ -15,7 +15,7 @@ def within_context(function: str | None, scaling: Any) -> Any:
     """
     if not isinstance(scaling, Mapping) or any(scaling.get(key) is not None for key in _LENGTHS):
         return scaling
-    if (scaling.get("rope_type") or scaling.get("type")) != "dynamic":
+    if (scaling.get("rope_type") or scaling.get("type")) != "dynamic" or scaling.get("alpha"):
         return scaling
     if function is not None:
         warnings.warn(

@@ -32,6 +32,7 @@ void AppendApart(RopeParams keys, int32_t v_dim, const ops::Device& device) {
   values.k = keys.v;
   values.cache.k = keys.cache.v;
   values.cache.k_scale = keys.cache.v_scale;
+  values.cache.k_scales = keys.cache.v_scales;
   ops::Check(keys, device);
   keys.v = values.v = {};
   keys.cache.v = values.cache.v = {};
@@ -47,25 +48,24 @@ void Append(const adapter::Call<kAppend>& call, const void* __restrict__ k,
   const PageTable table = PageTableOf(call);
   if (!indptr) CheckOneTokenEach(call, "append_indptr");
   if (!v) CheckLatent(call, v_scale || v_scales);
-  if (HeadScalesOf("k_scales", call["k_scales"], call.Size("Hkv"), call.device()) ||
-      HeadScalesOf("v_scales", call["v_scales"], call.Size("Hkv"), call.device()))
-    ops::Refuse("k_scales or v_scales is given, expected None");
-  if (call["pages"].dtype == DType::kFloat8E5M2) ops::Refuse("pages has dtype float8_e5m2");
   const int32_t heads = v ? call.Size("Hkv") : 1;
   if (v && call["k"].rank != 3) ops::Refuse("k has rank 2, expected [T,Hkv,D] when v is given");
-  const RopeParams p{.dtype = call["k"].dtype,
-                     .num_tokens = call.Size("T"),
-                     .num_kv_heads = heads,
-                     .head_dim = call.Size("D"),
-                     .k = {k, call["k"].strides[0], v ? call["k"].strides[1] : call.Size("D")},
-                     .v = call["v"].AsRows(v),
-                     .request_indptr = indptr,
-                     .cache = {.dtype = call["pages"].dtype,
-                               .k = call["pages"].AsPages(pages),
-                               .v = v ? ValuePagesOf(call, pages, v_pages) : Pages<void>{},
-                               .table = table,
-                               .k_scale = static_cast<float>(k_scale.value_or(1)),
-                               .v_scale = static_cast<float>(v_scale.value_or(1))}};
+  const RopeParams p{
+      .dtype = call["k"].dtype,
+      .num_tokens = call.Size("T"),
+      .num_kv_heads = heads,
+      .head_dim = call.Size("D"),
+      .k = {k, call["k"].strides[0], v ? call["k"].strides[1] : call.Size("D")},
+      .v = call["v"].AsRows(v),
+      .request_indptr = indptr,
+      .cache = {.dtype = call["pages"].dtype,
+                .k = call["pages"].AsPages(pages),
+                .v = v ? ValuePagesOf(call, pages, v_pages) : Pages<void>{},
+                .table = table,
+                .k_scale = static_cast<float>(k_scale.value_or(1)),
+                .v_scale = static_cast<float>(v_scale.value_or(1)),
+                .k_scales = HeadScalesOf("k_scales", call["k_scales"], heads, call.device()),
+                .v_scales = HeadScalesOf("v_scales", call["v_scales"], heads, call.device())}};
   if (v && call.Size("Dv") != p.head_dim) return AppendApart(p, call.Size("Dv"), call.device());
   ops::Run(p, call.device());
 }

@@ -38,17 +38,20 @@ std::string KeysHash(const Settings& settings) {
   auto text = NewText(7);
   for (const LayerSettings& layer : settings.layers) {
     text << NameOf(layer.rope_mode) << ' ' << layer.k_scale << ' ' << layer.v_scale << ';';
+    for (const float scale : layer.k_scales) text << 'k' << scale;
+    for (const float scale : layer.v_scales) text << 'v' << scale;
     if (!layer.frequencies) continue;
     const Rotation rotation = layer.frequencies->rotation();
     text << rotation.interleaved << ' ' << rotation.magnitude;
     for (int pair = 0; pair < rotation.dim / 2; ++pair) text << ' ' << rotation.turns[pair];
+    if (const QueryScale scale = layer.frequencies->query_scale())
+      text << 'q' << scale.beta << ' ' << scale.period;
   }
   return Fnv1a(text.str());
 }
 
 std::string StoredType(const PagedCache& cache) {
-  const DType type = cache.settings().IsFp8() ? DType::kFloat8E4M3 : cache.dtype();
-  return ffi::DLDataTypeToString(DataTypeOf(type));
+  return ffi::DLDataTypeToString(DataTypeOf(cache.settings().StoredType(cache.dtype())));
 }
 
 // The fields that TVM hashes, in its order.
@@ -157,7 +160,11 @@ std::string PagedCache::LayoutHash() const {
 
 const cache::Sequence& PagedCache::Checkpointed(int64_t id) {
   LayoutOf(*this);
-  return table().Committed(id);
+  const cache::Sequence& sequence = table().Committed(id);
+  if (!sequence.shifts.empty()) {
+    Refuse("sequence ", id, " has multimodal positions, which TVM's checkpoint format cannot hold");
+  }
+  return sequence;
 }
 
 std::string PagedCache::CheckpointMetadata(int64_t id) {

@@ -85,7 +85,7 @@ void CheckKvDType(const Settings& settings, DType dtype) {
                        : settings.kv_dtype.empty() || settings.kv_dtype == name)
     return;
   ops::Refuse("kv_dtype is ", settings.kv_dtype, " and dtype ", name,
-              ", expected the same, or float8_e4m3fn under float16 or bfloat16");
+              ", expected the same, or FP8 under float16 or bfloat16");
 }
 
 // Unknown unless our own page table is to serve.

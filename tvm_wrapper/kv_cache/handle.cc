@@ -22,16 +22,18 @@ std::vector<int64_t> Unpack(const ffi::Bytes& bytes) {
   return numbers;
 }
 
-void Begin(PagedCache& cache, ffi::Bytes ids, ffi::Bytes lengths,
-           ffi::Optional<ffi::Bytes> parents) {
+void Begin(PagedCache& cache, ffi::Bytes ids, ffi::Bytes lengths, ffi::Optional<ffi::Bytes> parents,
+           ffi::Optional<ffi::Bytes> positions) {
   const std::vector<int64_t> batch = Unpack(ids), nodes = Unpack(parents.value_or(ffi::Bytes()));
+  const std::vector<int64_t> places = Unpack(positions.value_or(ffi::Bytes()));
   // TVM only reserves by it, so the builtin takes more.
   if (const int32_t most = cache.settings().sizes.max_batch_size; std::ssize(batch) > most) {
     ops::Refuse("the step has ", batch.size(), " sequences, expected at most max_batch_size, ",
                 most);
   }
   cache.BeginStep(batch, Unpack(lengths),
-                  parents.has_value() ? std::optional(std::span(nodes)) : std::nullopt);
+                  parents.has_value() ? std::optional(std::span(nodes)) : std::nullopt,
+                  positions.has_value() ? std::optional(std::span(places)) : std::nullopt);
   for (cache::Sequence* sequence : cache.table().step()) sequence->unconfirmed = 0;
 }
 

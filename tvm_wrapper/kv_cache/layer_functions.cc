@@ -2,6 +2,7 @@
 #include "ropewalk/ops/refuse.h"
 #include "tvm_wrapper/adapter/bind.h"
 #include "tvm_wrapper/builtin.h"
+#include "tvm_wrapper/functions/rope_options.h"
 #include "tvm_wrapper/kv_cache/interface.h"
 #include "tvm_wrapper/kv_cache/tvm_cache.h"
 
@@ -30,6 +31,24 @@ void Fused(const Call<kFused>& call, AnyView cache, int64_t layer, double sm_sca
   }
   if (sinks) ops::Refuse("sinks is a tensor, which manager=\"tvm\" cannot serve");
   CallBuiltin<kFused>(cache, layer, sm_scale, call.Hold("qkv"), call.Hold("out"));
+}
+
+constexpr Signature kNormed(
+    "attention_with_qk_norm",
+    "cache: any, layer: int, sm_scale: float, qkv: real[T,Hq+2*Hkv,D], "
+    "sinks: float32[Hq]?, q_weight: real[D]?, k_weight: real[D]?, eps: float, "
+    "weight_offset: float?, normalize_v: bool, out: mut real[T,Hq,D]");
+
+void Normed(const Call<kNormed>& call, AnyView cache, int64_t layer, double sm_scale,
+            const void* __restrict__, const float* __restrict__, const void* __restrict__ q_weight,
+            const void* __restrict__ k_weight, double eps, std::optional<double> weight_offset,
+            bool normalize_v, void* __restrict__) {
+  if (PagedCache* own = PagedCacheOf(cache)) {
+    return own->Attend({layer, sm_scale, call.device()}, call["qkv"], call["sinks"], call["out"],
+                       HeadNormOf(q_weight, k_weight, eps, weight_offset, normalize_v));
+  }
+  DescriptionOfTvmCache(kNormed.function, cache);
+  ops::Refuse("qk_norm is given, which manager=\"tvm\" cannot serve");
 }
 
 constexpr Signature kSelfAttention(
@@ -77,17 +96,23 @@ void SharedKv(const Call<kSharedKv>& call, AnyView cache, int64_t layer, double 
                          call.Hold("out"));
 }
 
-TVM_FFI_STATIC_INIT_BLOCK() {
-  // The layer is announced first, so that it counts as failed even if its arguments are refused.
-  const auto announcing = [fused = adapter::Bind<kFused>(Fused)](tvm::ffi::PackedArgs args,
-                                                                 tvm::ffi::Any* result) {
+// The layer is announced first, so that it counts as failed even if its arguments are refused.
+template <const Signature& kSignature, class Entry>
+void RegisterStoring(Entry entry) {
+  const auto announcing = [bound = adapter::Bind<kSignature>(entry)](tvm::ffi::PackedArgs args,
+                                                                     tvm::ffi::Any* result) {
     PagedCache* own = args.size() > 1 ? PagedCacheOf(args[0]) : nullptr;
     if (own) own->Announce(args[1].as<int64_t>().value_or(-1));
-    fused.CallPacked(args, result);
+    bound.CallPacked(args, result);
   };
-  adapter::RegisterGlobal("ropewalk." + std::string(kFused.function),
-                          "(" + std::string(kFused.text) + ")",
+  adapter::RegisterGlobal("ropewalk." + std::string(kSignature.function),
+                          "(" + std::string(kSignature.text) + ")",
                           tvm::ffi::Function::FromPacked(announcing));
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  RegisterStoring<kFused>(Fused);
+  RegisterStoring<kNormed>(Normed);
   adapter::Register<kSelfAttention>(SelfAttention);
   adapter::Register<kCrossAttention>(CrossAttention);
   adapter::Register<kSharedKv>(SharedKv);

@@ -71,7 +71,9 @@ void PagedCache::RequireStored(int64_t layer) {
 void PagedCache::Store(const LayerCall& call, RopeParams& p) {
   table_.RequirePast(call.layer);
   p.num_tokens = indices_.num_tokens();
-  p.positions = indices_.Positions();
+  p.positions = indices_.RopePositions(0);
+  for (int axis = 1; axis < p.sections.axes; ++axis)
+    p.later_axes[axis - 1] = indices_.RopePositions(axis);
   p.cache.slots = indices_.Slots(layers_[call.layer].pool);
   ops::Launch(p, call.device);
 }
@@ -115,7 +117,7 @@ void PagedCache::AttendPages(const LayerCall& call, Keys keys, Rows<const void> 
 }
 
 void PagedCache::Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks,
-                        const Layout& out) {
+                        const Layout& out, const HeadNorm& norm) {
   const Layer& layer = Enter(call, "qkv", qkv);
   if (settings_.latent) Refuse("an MLA cache has append_mla, self_attention and cross_attention");
   const int heads = layer.num_qo_heads, dim = layer.head_dim;
@@ -123,10 +125,12 @@ void PagedCache::Attend(const LayerCall& call, const Layout& qkv, const Layout& 
   RequireRows("out", out, heads, dim, /*may_pad=*/true);
 
   RopeParams store = layer.store;
+  store.norm = norm;
+  if (norm.enabled) ops::CheckRules(store, call.device);
   Rows<const void> q = InputRows(qkv);
   store.k = InputRows(qkv, heads);
   store.v = InputRows(qkv, heads + layer.num_kv_heads);
-  if (store.rotation.dim > 0 || !CanReadInPlace(qkv, out)) {
+  if (store.rotation.dim > 0 || norm.enabled || !CanReadInPlace(qkv, out)) {
     store.q = q;
     store.q_out = {queries_.data_ptr(), int64_t{heads} * dim, dim};
     q = {queries_.data_ptr(), int64_t{heads} * dim, dim};
@@ -165,8 +169,10 @@ void PagedCache::AttendPast(const LayerCall& call, const Layout& q, const Layout
   RequireRows("q", q, layer.num_qo_heads, layer.head_dim);
   RequireRows("out", out, layer.num_qo_heads, layer.v_head_dim);
   table_.RequirePast(call.layer);
-  if (!indices_.has_past()) RequireStored(call.layer);
-  AttendPages(call, indices_.has_past() ? Keys::kPast : Keys::kAll, InputRows(q), nullptr,
+  // A model that runs both will merge them, and must not count its token twice.
+  const bool past_only = indices_.has_past() || attended_new_[call.layer];
+  if (!past_only) RequireStored(call.layer);
+  AttendPages(call, past_only ? Keys::kPast : Keys::kAll, InputRows(q), nullptr,
               out.AsRows(out.data), LseRows(lse));
 }
 
@@ -198,6 +204,7 @@ void PagedCache::AttendNew(const LayerCall& call, const Layout& q, const Layout&
   indices_.Describe(layer.group, Keys::kNew, capturing_, p);
   ops::CheckRules(p, call.device);
   ops::Launch(p, call.device);
+  attended_new_[call.layer] = true;
 }
 
 }  // namespace ropewalk::kv_cache

@@ -19,7 +19,8 @@ constexpr DLDataType kInt32{kDLInt, 32, 1};
 constexpr size_t kSlotsAtOnce = 4096;
 
 cache::Config ConfigOf(const Settings& s) {
-  cache::Config config{s.sizes, static_cast<int32_t>(s.layers.size()), {}, s.free_sliding_pages};
+  cache::Config config{
+      s.sizes, static_cast<int32_t>(s.layers.size()), {}, s.free_sliding_pages, s.rope_axes};
   for (const LayerSettings& layer : s.layers) {
     if (std::ranges::count(config.reaches, layer.reach) == 0) config.reaches.push_back(layer.reach);
   }
@@ -33,6 +34,7 @@ cache::Config ConfigOf(const Settings& s) {
 DLDataType DataTypeOf(DType dtype) {
   const DLDataTypeCode code = dtype == DType::kBFloat16     ? kDLBfloat
                               : dtype == DType::kFloat8E4M3 ? kDLFloat8_e4m3fn
+                              : dtype == DType::kFloat8E5M2 ? kDLFloat8_e5m2
                                                             : kDLFloat;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * ByteSize(dtype)), 1};
 }
@@ -67,12 +69,20 @@ ffi::Tensor PagedCache::Allocate(int64_t count, DLDataType type) const {
       .cast<ffi::Tensor>();
 }
 
-PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) const {
+HeadScales PagedCache::UploadScales(const std::vector<float>& scales, ffi::Tensor& memory) {
+  if (scales.empty()) return {};
+  memory = Allocate(std::ssize(scales), DataTypeOf(DType::kFloat32));
+  ops::Upload(memory.data_ptr(), scales.data(), scales.size() * sizeof(float), device_);
+  done_.Record(device_);
+  return {static_cast<const float*>(memory.data_ptr())};
+}
+
+PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) {
   Layer layer{s};
   const cache::Config& config = table_.config();
   layer.group = std::ranges::find(config.reaches, s.reach) - config.reaches.begin();
   layer.pool = config.PoolOf(layer.group);
-  const DType stored = settings_.IsFp8() ? DType::kFloat8E4M3 : dtype_;
+  const DType stored = settings_.StoredType(dtype_);
   const int32_t pages = table_.PoolSize(layer.pool), halves = settings_.latent ? 1 : 2;
   const int64_t head = int64_t{config.page_size} * s.head_dim, half = head * s.num_kv_heads;
   layer.memory = Allocate(pages * halves * half, DataTypeOf(stored));
@@ -108,6 +118,10 @@ PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) const {
                   .soft_cap = s.soft_cap,
                   .rotation = s.RotationIf(RopeMode::kInline),
                   .constant_indices = true};
+  layer.attend.k_scales = layer.store.cache.k_scales = UploadScales(s.k_scales, layer.k_scales);
+  layer.attend.v_scales = layer.store.cache.v_scales = UploadScales(s.v_scales, layer.v_scales);
+  if (s.frequencies) layer.store.query_scale = s.frequencies->query_scale();
+  if (s.frequencies && settings_.rope_axes) layer.store.sections = s.frequencies->sections();
   return layer;
 }
 
@@ -140,17 +154,39 @@ void PagedCache::Remove(int64_t id) {
   if (import_ && import_->id == id) import_.reset();
 }
 
-void PagedCache::BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents) {
+void PagedCache::CheckPositions(Numbers positions, Numbers lengths, bool has_trees) const {
+  if (settings_.rope_axes == 0) {
+    Refuse("positions is given, expected it only with an mrope_section in rope_scaling, and RoPE ",
+           "that is \"normal\" and not inline, as it is with support_sliding_window");
+  }
+  if (has_trees) Refuse("positions is given, expected none with parents: a node's is its depth");
+  int64_t tokens = 0;
+  for (const int64_t length : lengths) tokens += Clamp<int64_t>(length, 0, kMaxCount);
+  if (std::ssize(positions) != settings_.rope_axes * tokens) {
+    Refuse("positions has ", positions.size(), " elements, expected [", settings_.rope_axes, ", ",
+           tokens, "]");
+  }
+  for (const int64_t position : positions) {
+    if (position < 0 || position > kMaxCount)
+      Refuse("positions holds ", position, ", expected 0 to 2^30");
+  }
+}
+
+void PagedCache::BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents,
+                           std::optional<Numbers> positions) {
   if (!FollowStream()) Refuse("a CUDA graph is being captured. Begin the step before the capture");
   const auto is_inline = [](const Layer& layer) { return layer.rope_mode == RopeMode::kInline; };
   if (parents && std::ranges::any_of(layers_, is_inline)) {
     Refuse("token trees need rope_mode \"normal\" or \"none\", but RoPE runs inline, as it does ",
            "with support_sliding_window");
   }
+  if (positions) CheckPositions(*positions, lengths, parents.has_value());
   table().BeginStep(ids, lengths, parents);
+  attended_new_.assign(layers_.size(), false);
   try {
     // TVM's pages hold a decode step's tokens before it attends, unless it has windows to slide.
-    indices_.Build(!settings_.sizes.support_sliding_window || settings_.sliding_kind_window);
+    indices_.Build(!settings_.sizes.support_sliding_window || settings_.sliding_kind_window,
+                   positions.value_or(Numbers{}));
     ops::Upload(index_memory_.data_ptr(), indices_.data().data(), indices_.data().size_bytes(),
                 device_);
     done_.Record(device_);

@@ -20,7 +20,8 @@ class PagedCache {
     int group = 0;
     int pool = 0;
     tvm::ffi::Tensor memory;  // [pages, 2, heads, slots, features]; MLA has no V half
-    SlotPool k, v, whole;     // `whole` has the V heads after the K heads
+    tvm::ffi::Tensor k_scales, v_scales;
+    SlotPool k, v, whole;  // `whole` has the V heads after the K heads
     // What every call on this layer has in common.
     RopeParams store;
     AttentionParams attend;
@@ -45,7 +46,9 @@ class PagedCache {
 
   void Clear();
   void Remove(int64_t id);
-  void BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents);
+  // `positions` is [axes, tokens], for multimodal RoPE.
+  void BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> parents,
+                 std::optional<Numbers> positions = {});
   void EndStep(bool strict);
   void UndoStep();
   tvm::ffi::Tensor QueryPositions();
@@ -55,7 +58,8 @@ class PagedCache {
 
   // In layers.cc. A layer that is announced and then does not store has failed.
   void Announce(int64_t layer);
-  void Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks, const Layout& out);
+  void Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks, const Layout& out,
+              const HeadNorm& norm = {});
   void AppendLatent(const LayerCall& call, const Layout& kv);
   void AttendShared(const LayerCall& call, const Layout& q, const Layout& k, const Layout& out);
   void AttendPast(const LayerCall& call, const Layout& q, const Layout& out, const Layout& lse);
@@ -79,7 +83,9 @@ class PagedCache {
   };
 
   tvm::ffi::Tensor Allocate(int64_t count, DLDataType type) const;
-  Layer MakeLayer(const LayerSettings& settings) const;
+  HeadScales UploadScales(const std::vector<float>& scales, tvm::ffi::Tensor& memory);
+  Layer MakeLayer(const LayerSettings& settings);
+  void CheckPositions(Numbers positions, Numbers lengths, bool has_trees) const;
   bool FollowStream();
   void MarkStepDone();
   void MoveSlots(int pool, std::span<const cache::Move> moves);
@@ -108,6 +114,7 @@ class PagedCache {
   cache::PageTable table_;
   cache::StepIndices indices_;
   std::vector<Layer> layers_;
+  std::vector<bool> attended_new_;  // for each layer: self-attention has run in this step
   // On the device. `aside_` holds the indices of copies, which may come during a step.
   tvm::ffi::Tensor index_memory_, aside_, positions_;
   tvm::ffi::Tensor queries_, shared_out_, lse_;

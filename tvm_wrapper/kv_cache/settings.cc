@@ -4,7 +4,9 @@
 
 #include "ropewalk/core/limits.h"
 #include "ropewalk/ops/refuse.h"
+#include "ropewalk/ops/rules.h"
 #include "tvm_wrapper/kv_cache/settings_reader.h"
+#include "tvm_wrapper/rope_config/layer_dict.h"
 #include "tvm_wrapper/rope_scaling.h"
 
 namespace ropewalk::kv_cache {
@@ -75,20 +77,17 @@ void ReadHeads(Reader& reader, const Settings& s, const Shared& shared, LayerSet
   if (layer.num_kv_heads != 1) reader.Wrong("num_kv_heads", "1 for MLA");
 }
 
-// transformers 5 keeps one dict for each type of layer.
-tvm::ffi::Any ScalingOf(Reader& reader, const LayerSettings& layer) {
-  tvm::ffi::Any scaling = reader.Find("rope_scaling");
-  if (scaling == nullptr || !scaling.as<json::Object>()) return scaling;
-  auto dict = scaling.cast<json::Object>();
-  const tvm::ffi::String type = layer.reach.window  ? "sliding_attention"
-                                : layer.reach.chunk ? "chunked_attention"
-                                                    : "full_attention";
-  if (const auto own = dict.Get(type)) {
-    if (*own == nullptr || !own->as<json::Object>()) return *own;
-    dict = own->cast<json::Object>();
-  }
+// None for a layer that the dict leaves without RoPE.
+std::optional<ScalingDict> ScalingOf(Reader& reader, int index, const LayerSettings& layer) {
+  const char* type = layer.reach.window  ? "sliding_attention"
+                     : layer.reach.chunk ? "chunked_attention"
+                                         : "full_attention";
+  const std::string text = JsonText(reader.Find("rope_scaling"));
+  auto dict = DictOfLayer(ScalingDict(text), LayerRole{index, type});
   // An inherited dict's theta would win over the layer's.
-  if (reader.Overrides("rope_theta") && !reader.Overrides("rope_scaling")) dict.erase("rope_theta");
+  if (dict && reader.Overrides("rope_theta") && !reader.Overrides("rope_scaling")) {
+    dict->Set("rope_theta", layer.rope_theta);
+  }
   return dict;
 }
 
@@ -102,11 +101,16 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
   }
   layer.rope_theta = reader.Positive("rope_theta").value_or(1e4);
   const auto rotary_dim = reader.OptionalCount("rotary_dim", kMaxRotaryDim);
-  const std::string scaling = JsonText(ScalingOf(reader, layer));
+  reader.Find("rope_scaling");  // a known key, even where nothing rotates
   if (layer.rope_mode == RopeMode::kNone) return;
+  const auto dict = ScalingOf(reader, static_cast<int>(s.layers.size()), layer);
+  if (!dict) {
+    layer.rope_mode = RopeMode::kNone;
+    return;
+  }
   layer.frequencies = FixedFrequenciesFor(
-      {.scaling = scaling,
-       .head_dim = layer.head_dim,
+      *dict,
+      {.head_dim = layer.head_dim,
        .rotary_dim = rotary_dim,
        .theta = layer.rope_theta,
        .position_scale = s.rope_scale},
@@ -121,7 +125,25 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
                     .interleaved = full.interleaved,
                     .theta = theta.value_or(layer.rope_theta),
                     .position_scale = shared.sliding_rope_scale.value_or(1),
-                    .scaling = NoScaling{}});
+                    .scaling = NoScaling{},
+                    .sections = layer.frequencies->sections()});
+}
+
+// A number, or a list with one for each KV head.
+void ReadScale(Reader& reader, const Settings& s, const char* key, int32_t heads, float& scale,
+               std::vector<float>& scales) {
+  if (reader.Find(key) == nullptr) return;
+  const auto list = reader.Find(key).as<json::Array>().value_or(json::Array{reader.Find(key)});
+  if (list.size() != 1 && std::ssize(list) != heads) {
+    reader.Wrong(key, "a number, or one for each of the " + to_string(heads) + " KV heads");
+  }
+  for (const auto& value : list) scales.push_back(reader.Positive(key, value));
+  if (!s.IsFp8() && std::ranges::count(scales, 1.0f) < std::ssize(scales)) {
+    reader.Wrong(key, "1 without kv_dtype=\"float8_e4m3fn\" or \"float8_e5m2\"");
+  }
+  if (scales.size() > 1 && s.IsFp8()) return;
+  scale = scales[0];
+  scales.clear();
 }
 
 LayerSettings ReadLayer(Reader& reader, const Settings& s, const Shared& shared, bool slides) {
@@ -134,12 +156,9 @@ LayerSettings ReadLayer(Reader& reader, const Settings& s, const Shared& shared,
   const bool uncapped = reader.Find("soft_cap").try_cast<double>() == 0.0;
   layer.soft_cap = uncapped ? 0 : reader.Positive("soft_cap").value_or(0);
   layer.score_factor = reader.Positive("attn_score_scaling_factor").value_or(1);
-  layer.k_scale = reader.Positive("k_scale").value_or(1);
-  layer.v_scale = reader.Positive("v_scale").value_or(s.latent ? layer.k_scale : 1);
-  if (!s.IsFp8() && (layer.k_scale != 1 || layer.v_scale != 1)) {
-    reader.Wrong(layer.k_scale != 1 ? "k_scale" : "v_scale",
-                 "1 without kv_dtype=\"float8_e4m3fn\"");
-  }
+  ReadScale(reader, s, "k_scale", layer.num_kv_heads, layer.k_scale, layer.k_scales);
+  if (s.latent) layer.v_scale = layer.k_scale;
+  ReadScale(reader, s, "v_scale", layer.num_kv_heads, layer.v_scale, layer.v_scales);
   if (s.latent && layer.v_scale != layer.k_scale) {
     reader.Wrong("v_scale", "k_scale for MLA, whose values are part of its keys");
   }
@@ -158,6 +177,41 @@ void PrepareForWindows(Settings& s) {
     }
     layer.rope_mode = RopeMode::kInline;
   }
+}
+
+void CheckInlineRope(const Settings& s, const LayerSettings& layer) {
+  constexpr char kOnly[] = " only without inline RoPE, which support_sliding_window needs too";
+  if (s.IsFp8()) ops::Refuse("kv_dtype is \"", s.kv_dtype, "\", expected it", kOnly);
+  if (layer.head_dim > kMaxInlineRopeDim) {
+    ops::Refuse("head_dim is ", layer.head_dim, ", expected more than ", kMaxInlineRopeDim, kOnly);
+  }
+  if (layer.frequencies->query_scale()) {
+    ops::Refuse("rope_scaling has llama_4_scaling_beta, expected it", kOnly);
+  }
+}
+
+// Inline RoPE counts the keys, so it cannot follow positions that a step is given.
+int32_t RopeAxes(const Settings& s) {
+  int32_t axes = 0;
+  for (const LayerSettings& layer : s.layers) {
+    if (!layer.frequencies) continue;
+    const Sections& sections = layer.frequencies->sections();
+    if (layer.rope_mode == RopeMode::kInline || sections.order == Sections::Order::kUnsupported)
+      return 0;
+    if (sections.axes == 1) continue;
+    ops::CheckSections(sections, layer.frequencies->rotation().dim);
+    if (axes && axes != sections.axes)
+      ops::Refuse("mrope_section has several lengths, expected the same in all layers");
+    axes = sections.axes;
+  }
+  return axes;
+}
+
+// A config may give layers different RoPE without `layers`.
+bool RotateAlike(const LayerSettings& a, const LayerSettings& b) {
+  if (!a.frequencies || !b.frequencies) return a.frequencies == b.frequencies;
+  const Rotation x = a.frequencies->rotation(), y = b.frequencies->rotation();
+  return std::equal(x.turns, x.turns + x.dim / 2, y.turns, y.turns + y.dim / 2);
 }
 
 }  // namespace
@@ -196,7 +250,8 @@ Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
   s.mla_original_qk_head_dim = reader.HeadDim("mla_original_qk_head_dim", kMaxHeadDim);
   s.mla_original_v_head_dim = reader.HeadDim("mla_original_v_head_dim", kMaxHeadDim);
   s.rope_scale = reader.Positive("rope_scale").value_or(1);
-  s.kv_dtype = reader.Choice("kv_dtype", {"float8_e4m3fn", "float16", "bfloat16", "float32"});
+  s.kv_dtype =
+      reader.Choice("kv_dtype", {"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32"});
   s.free_sliding_pages = reader.Flag("free_sliding_pages");
   s.manager = reader.Choice("manager", {"ropewalk", "tvm"});
   const Shared shared{reader.HeadDim("v_head_dim", kMaxLatentValueDim),
@@ -214,14 +269,15 @@ Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
       s.layers.push_back(ReadLayer(reader, s, shared, kinds[i] == "mha_sliding"));
     });
     s.layers_differ |= JsonText(overrides[i]) != JsonText(overrides[0]);
+    s.layers_differ |=
+        s.layers[i].reach == s.layers[0].reach && !RotateAlike(s.layers[i], s.layers[0]);
   }
   reader.RefuseUnknownKeys();
   if (s.sizes.support_sliding_window) PrepareForWindows(s);
   for (const LayerSettings& layer : s.layers) {
-    if (!s.IsFp8() || layer.rope_mode != RopeMode::kInline) continue;
-    ops::Refuse("kv_dtype is \"float8_e4m3fn\", expected it only without inline RoPE, which ",
-                "support_sliding_window needs too");
+    if (layer.rope_mode == RopeMode::kInline) CheckInlineRope(s, layer);
   }
+  s.rope_axes = RopeAxes(s);
   return s;
 }
 
@@ -229,7 +285,7 @@ void Settings::RequireServedBySlots() const {
   const bool local = std::ranges::any_of(layers, [](const auto& l) { return l.reach.Keys() > 0; });
   const char* setting = layers_differ        ? "layers that differ"
                         : local              ? "a window or chunk on layers"
-                        : IsFp8()            ? "kv_dtype=\"float8_e4m3fn\""
+                        : IsFp8()            ? "a kv_dtype of FP8"
                         : free_sliding_pages ? "free_sliding_pages"
                                              : nullptr;
   if (setting) ops::Refuse("the settings have ", setting, ", which manager=\"tvm\" cannot serve");

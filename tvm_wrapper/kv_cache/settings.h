@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ropewalk/cache/config.h"
+#include "ropewalk/core/dtype.h"
 #include "ropewalk/core/frequencies.h"
 
 namespace ropewalk::kv_cache {
@@ -30,6 +31,7 @@ struct LayerSettings {
   double score_factor = 1;  // multiplies each call's sm_scale
   float k_scale = 1;
   float v_scale = 1;
+  std::vector<float> k_scales, v_scales;  // in their place, one for each KV head
 
   Rotation RotationIf(RopeMode mode) const {
     return rope_mode == mode ? frequencies->rotation() : Rotation{};
@@ -52,11 +54,15 @@ struct Settings {
   std::optional<int64_t> mla_original_v_head_dim;
   int32_t sliding_kind_window = 0;  // of the "mha_sliding" layers, if there are any
   double rope_scale = 1;
-  std::string kv_dtype;  // empty for the cache's dtype
+  int32_t rope_axes = 0;  // of the positions that a step may be given; 0 if it takes none
+  std::string kv_dtype;   // empty for the cache's dtype
   bool free_sliding_pages = false;
   std::string manager;  // "ropewalk", "tvm", or empty for whichever can serve
 
-  bool IsFp8() const { return kv_dtype == "float8_e4m3fn"; }
+  bool IsFp8() const { return kv_dtype.starts_with("float8"); }
+  DType StoredType(DType dtype) const {
+    return !IsFp8() ? dtype : kv_dtype == "float8_e5m2" ? DType::kFloat8E5M2 : DType::kFloat8E4M3;
+  }
 };
 
 }  // namespace ropewalk::kv_cache

@@ -79,13 +79,16 @@ class SettingsReader {
   }
 
   std::optional<double> Positive(const char* key) {
-    const Any value = Find(key);
-    if (value == nullptr) return std::nullopt;
+    return Find(key) == nullptr ? std::nullopt : std::optional(Positive(key, Find(key)));
+  }
+
+  // `value` is that of the key, or an element of it.
+  double Positive(const char* key, const Any& value) {
     const auto number = value.as<bool>() ? std::nullopt : value.try_cast<double>();
     if (!number || !std::isnormal(static_cast<float>(*number)) || *number < 0) {
       Wrong(key, "a finite number above 0");
     }
-    return number;
+    return *number;
   }
 
   bool Flag(const char* key) {

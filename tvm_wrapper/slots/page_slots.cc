@@ -38,6 +38,7 @@ void SplitRotary(const SlotSettings& settings, const Call<kSplitRotary>& call,
   const auto frequencies =
       settings.frequencies ? settings.frequencies : FrequenciesFor({.head_dim = p.head_dim});
   p.rotation = frequencies->rotation();
+  p.query_scale = frequencies->query_scale();
   ops::Run(p, call.device());
 }
 

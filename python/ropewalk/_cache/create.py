@@ -52,8 +52,8 @@ def create_paged_kv_cache(
     chunk: int | None = None,
     attn_score_scaling_factor: float | None = None,
     kv_dtype: str | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: float | Sequence[float] | None = None,
+    v_scale: float | Sequence[float] | None = None,
     free_sliding_pages: bool = False,
     manager: Literal["ropewalk", "tvm"] | None = None,
 ) -> tvm_ffi.Object:
@@ -68,8 +68,8 @@ def create_paged_kv_cache(
         rope_mode: "normal" stores rotated keys; "inline" rotates them as they are read.
         rope_scale: Multiplies the position.
         rotary_dim: The leading features of a head that rotate; by default all.
-        rope_scaling: The dict from a Hugging Face config. ``{"rope_type": "gptj"}`` pairs
-            neighbouring features.
+        rope_scaling: The dict from a Hugging Face config, or the whole config.
+            ``"rope_interleave": True`` in it pairs neighbouring features.
         rope_scaling_length: The sequence length whose frequencies "dynamic" and "longrope" use for
             every token; by default `max_total_seq_len`.
         attn_kind: "mha", "mha_sliding" or "mla", or a list with one for each layer.
@@ -86,8 +86,8 @@ def create_paged_kv_cache(
         window: A token sees this many keys, itself included.
         chunk: A token sees only its own block of this many positions.
         attn_score_scaling_factor: Multiplies the softmax scale of every call.
-        kv_dtype: "float8_e4m3fn" halves the pages.
-        k_scale: FP8 pages hold the keys divided by this.
+        kv_dtype: "float8_e4m3fn" or "float8_e5m2" halves the pages.
+        k_scale: FP8 pages hold the keys divided by this number, or by one for each KV head.
         v_scale: Likewise for the values.
         free_sliding_pages: Frees the pages that a layer's window or chunk has left behind.
         manager: "tvm" has TVM's own cache manage the pages, with our kernels in its slots.

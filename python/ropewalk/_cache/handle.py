@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _library
 from .._functions import tensors
+from .._functions.qk_norm import QKNorm, norm_arguments
 from .._functions.tensors import Tensor
 from .create import create_paged_kv_cache
 from .scale import softmax_scale
@@ -44,23 +45,33 @@ class KVCache(Sequences):
         sm_scale: float | None = None,
         attn_score_scaling_factor: float | None = None,
         sinks: Tensor | None = None,
+        qk_norm: QKNorm | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """Applies RoPE, stores K and V, and attends. The heads of `qkv` are Q, then K, then V.
 
         `sm_scale` replaces 1/sqrt(head_dim); `attn_score_scaling_factor` multiplies it. `sinks`
         holds a float32 logit for each query head, which only adds to the softmax's sum.
+        `qk_norm` comes before RoPE, in the same launch.
         """
         layer, (heads, dim) = self._layer("attention", layer)
         scale = softmax_scale("KVCache.attention", dim, sm_scale, attn_score_scaling_factor)
         fused = self._rows("attention", "qkv", qkv)
         result = self._empty(qkv, fused, heads, dim) if out is None else out
         target = self._rows("attention", "out", result, written=True)
-        if sinks is None:
+        logits = None if sinks is None else _borrow("attention", "sinks", sinks)
+        if qk_norm is not None:
+            q_weight, k_weight, *numbers = norm_arguments("KVCache.attention", qk_norm, True)
+            weights = [
+                None if weight is None else _borrow("attention", name, weight)
+                for name, weight in (("q_weight", q_weight), ("k_weight", k_weight))
+            ]
+            attend = _library.function("attention_with_qk_norm")
+            attend(self._raw, layer, scale, fused, logits, *weights, *numbers, target)
+        elif sinks is None:
             attend = builtin("attention_kv_cache_attention_with_fused_qkv")
             attend(self._raw, layer, scale, fused, target)
         else:
-            logits = _borrow("attention", "sinks", sinks)
             attend = _library.function("attention_with_fused_qkv")
             attend(self._raw, layer, scale, fused, logits, target)
         return tensors.as_kind_of(qkv, result) if out is None else out
@@ -86,7 +97,8 @@ class KVCache(Sequences):
     ) -> tuple[Tensor, Tensor]:
         """Attention to the past, and its base-2 LSE.
 
-        In a step that adds one token to each sequence, it covers that token too.
+        In a step that adds one token to each sequence, it covers that token too, unless
+        `self_attention` has run on this layer.
         """
         out, lse = self._attend("cross_attention", layer, sm_scale, True, q=q)
         return out, lse

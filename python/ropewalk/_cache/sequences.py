@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ContextDecorator
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
 from .. import _library
@@ -61,6 +62,17 @@ def _packed(name: str, items: list[Any]) -> bytes:
         return array("q", items).tobytes()
     except (TypeError, OverflowError):
         return array("q", [integer("step", name, x, -1, _MAX_ID) for x in items]).tobytes()
+
+
+def _packed_positions(positions: Any, tokens: int) -> bytes:
+    on_host = positions.cpu() if hasattr(positions, "cpu") else positions
+    rows = np.asarray(on_host.numpy() if hasattr(on_host, "numpy") else on_host)
+    if rows.dtype.kind not in "iu" or rows.ndim != 2 or rows.shape[1] != tokens:
+        raise ValueError(
+            f"ropewalk.KVCache.step: positions is {rows.dtype} of shape {list(rows.shape)}, "
+            f"expected integers of shape [axes, {tokens}]"
+        )
+    return rows.astype(np.int64).tobytes()
 
 
 class Sequences:
@@ -131,14 +143,19 @@ class Sequences:
         seq_ids: Iterable[int],
         lengths: Iterable[int],
         parents: Iterable[Iterable[int]] | None = None,
+        *,
+        positions: Any = None,
     ) -> "_Step":
         """Adds `lengths[i]` tokens to `seq_ids[i]`. In the block, every layer must store its K/V.
 
         Tokens lie in the order of `seq_ids`. With `parents`, each sequence's tokens are a tree:
         `parents[i][n]` is the parent of node `n`, or -1. `commit` must follow, or another step that
         grows the tree. If the block raises, the step is undone and its trees are dropped.
+
+        `positions`, ``[3, tokens]``, is for a cache with an ``mrope_section``. In steps without it,
+        a sequence goes on after the highest position that it has had.
         """
-        return _Step(self, seq_ids, lengths, parents)
+        return _Step(self, seq_ids, lengths, parents, positions)
 
     def commit(self, leaves: Mapping[int, int]) -> None:
         """Keeps, for each of these sequences, its tree's path to a node; -1 keeps nothing."""
@@ -184,16 +201,19 @@ class _Step(ContextDecorator):
         self.lives: Callable[[], object] = weakref.ref(self)
 
     def __enter__(self) -> None:
-        cache, (seq_ids, lengths, parents) = self.cache, self.batch
+        cache, (seq_ids, lengths, parents, positions) = self.cache, self.batch
         ids, counts = _listed("seq_ids", seq_ids), _listed("lengths", lengths)
         batch = _packed("a sequence id", ids), _packed("a length", counts)
         if parents is not None:
             trees = zip(_listed("parents", parents, len(counts)), counts, strict=True)
             nodes = [node for tree in trees for node in _listed("a list of parents", *tree)]
             parents = _packed("a parent", nodes)
+        tokens = sum(array("q", batch[1]))
+        if positions is not None:
+            positions = _packed_positions(positions, tokens)
         cache._idle("step")
-        cache._opened["begin"](*batch, parents)
-        cache._tokens, cache._in_step = sum(array("q", batch[1])), self.lives
+        cache._opened["begin"](*batch, parents, positions)
+        cache._tokens, cache._in_step = tokens, self.lives
 
     def leave(self, failure: type[BaseException] | None, *_: object) -> None:
         self.cache._in_step = _never
@@ -211,6 +231,10 @@ def _on_tvms_manager(cache: tvm_ffi.Object, opened: dict[str, Any]) -> dict[str,
     )
 
     def begin(*packed: bytes | None) -> None:
+        if packed[-1] is not None:
+            raise CacheError(
+                'ropewalk.KVCache.step: positions is given, which manager="tvm" cannot serve'
+            )
         batch = [list(array("q", numbers)) for numbers in packed if numbers is not None]
         # TVM overwrites the last step's index arrays without waiting for their readers.
         tvm_ffi.get_global_func("runtime.Device_StreamSync")(device, stream)

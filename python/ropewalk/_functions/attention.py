@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .dispatch import operators_for
-from .peer_forms import Scale, as_float32, split_scale
+from .peer_forms import Scale, as_float32, split_scale, write_scales
 from .tensors import Tensor, TorchTensor, as_kind_of, empty_lse
 
 Pages = Tensor | tuple[Tensor, Tensor]
@@ -254,7 +254,7 @@ def append_paged_kv(
     """
     pages, v_pages = _split("append_paged_kv", pages)
     table = page_indptr, page_indices, last_page_len
-    (k_scale, k_scales), (v_scale, v_scales) = split_scale(k_scale), split_scale(v_scale)
+    k_scale, v_scale, k_scales, v_scales = write_scales(pages, k_scale, v_scale)
     inputs = k, v, append_indptr, pages, v_pages, *table, k_scale, v_scale
     if block_table is kv_lens is k_scales is v_scales is None:
         operators_for(k).append_paged_kv(*inputs)

@@ -37,13 +37,13 @@ _cos_sin_cache = Kernel("cos_sin_cache", new_outputs=True).run
 
 def apply_rope_pos_ids(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     q_out, k_out = empty_like(q), empty_like(k)
-    _apply_rope_pos_ids(q, k, *rest, q_out, k_out)
+    _apply_rope_pos_ids(q, k, *rest[:6], q_out, k_out, *rest[6:])
     return as_kind_of(q, q_out), as_kind_of(k, k_out)
 
 
 def apply_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     q_out, k_out = empty_like(q), empty_like(k)
-    _apply_rope(q, k, *rest, q_out, k_out)
+    _apply_rope(q, k, *rest[:7], q_out, k_out, *rest[7:])
     return as_kind_of(q, q_out), as_kind_of(k, k_out)
 
 
@@ -51,7 +51,7 @@ def apply_rope_with_cos_sin_cache(
     positions: Tensor, query: Tensor, key: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     query_out, key_out = empty_like(query), empty_like(key)
-    _apply_rope_with_cos_sin_cache(positions, query, key, *rest, query_out, key_out)
+    _apply_rope_with_cos_sin_cache(positions, query, key, *rest[:3], query_out, key_out, *rest[3:])
     return as_kind_of(query, query_out), as_kind_of(key, key_out)
 
 

@@ -32,26 +32,24 @@ def split_scale(scale: Scale) -> tuple[Any, Tensor | None]:
     return None, torch.as_tensor(scale).detach().float().reshape(1)
 
 
-def scale_value(function: str, name: str, scale: Scale) -> Any:
-    """The number in a tensor of one element. Anything else is left for the kernel to judge."""
-    if not isinstance(scale, TorchTensor | np.ndarray):
-        return scale
-    subject = f"ropewalk.{function}: {name}"
-    if math.prod(scale.shape) != 1:
-        raise ValueError(
-            f"{subject} has shape {list(scale.shape)}, expected one number for all heads"
-        )
-    if is_compiling() or (
-        getattr(scale, "is_cuda", False) and torch.cuda.is_current_stream_capturing()
-    ):
-        raise TypeError(f"{subject} is a tensor, expected a float in a compiled or captured call")
-    return scale.item()
+def write_scales(target: Tensor, k_scale: Scale, v_scale: Scale) -> tuple[Any, Any, Any, Any]:
+    """The two numbers and the two tensors of :func:`split_scale`, for a write to ``target``.
 
-
-def scale_values(function: str, k_scale: Scale, v_scale: Scale) -> tuple[Any, Any]:
+    Beside a cache that is not FP8, engines keep a 1 on the GPU. Only reading it tells that it is 1.
+    """
     if type(k_scale) in _PLAIN and type(v_scale) in _PLAIN:
-        return k_scale, v_scale
-    return scale_value(function, "k_scale", k_scale), scale_value(function, "v_scale", v_scale)
+        return k_scale, v_scale, None, None
+
+    def split(scale: Scale) -> tuple[Any, Any]:
+        number, tensor = split_scale(scale)
+        if getattr(target, "itemsize", 1) == 1 or not isinstance(tensor, TorchTensor):
+            return number, tensor
+        if is_compiling() or tensor.numel() != 1 or torch.cuda.is_current_stream_capturing():
+            return number, tensor
+        return tensor.item(), None
+
+    (k_number, k_tensor), (v_number, v_tensor) = split(k_scale), split(v_scale)
+    return k_number, v_number, k_tensor, v_tensor
 
 
 def flat_batch(

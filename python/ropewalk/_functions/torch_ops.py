@@ -13,9 +13,10 @@ from .tensors import Tensor, TorchTensor, borrow_argument, empty_like, empty_lse
 # Each operator, called as its twin in `direct` is.
 dispatched = SimpleNamespace()
 
+_NORM = "Tensor? q_weight=None, Tensor? k_weight=None, float? eps=None, float? weight_offset=None"
 _ROPE = (
     "int? rotary_dim=None, bool interleave=False, float rope_scale=1.0, float rope_theta=10000.0,"
-    " str? rope_scaling=None"
+    f" str? rope_scaling=None, {_NORM}"
 )
 _TABLE = "int head_size, Tensor cos_sin_cache, bool is_neox=True"
 _PAGE_TABLE = "Tensor? page_indptr, Tensor? page_indices, Tensor? last_page_len"
@@ -62,14 +63,16 @@ def _register_rope() -> None:
     )
     _define(
         "apply_rope_with_cos_sin_cache",
-        f"(Tensor positions, Tensor query, Tensor key, {_TABLE}) -> (Tensor, Tensor)",
+        f"(Tensor positions, Tensor query, Tensor key, {_TABLE}, str? mrope=None, {_NORM})"
+        " -> (Tensor, Tensor)",
         lambda _, *rest: rotated(*rest),
     )
     _define(
         "apply_rope_with_cos_sin_cache_inplace",
         f"(Tensor positions, Tensor(a!) query, Tensor(b!) key, {_TABLE}, Tensor? value=None,"
         f" Tensor(c!)? k_buffer=None, Tensor(d!)? v_buffer=None, {_SCALES},"
-        " Tensor? cache_loc=None, bool? enable_pdl=None) -> ()",
+        f" Tensor? cache_loc=None, bool? enable_pdl=None, {_HEAD_SCALES}, str? mrope=None,"
+        f" {_NORM}, bool? normalize_v=None) -> ()",
     )
     _define(
         "cos_sin_cache",

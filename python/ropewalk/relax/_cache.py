@@ -12,6 +12,7 @@ from tvm.relax.frontend.nn.llm import kv_cache
 from .. import _library
 from .._cache.scale import softmax_scale
 from .._cache.settings import encode
+from .._functions.qk_norm import QKNorm, norm_arguments
 from ._names import RelaxString
 
 # Not super()'s: under use() the base class has our method too.
@@ -67,8 +68,8 @@ class PagedKVCache(kv_cache.PagedKVCache):
         chunk: int | None = None,
         attn_score_scaling_factor: float | None = None,
         kv_dtype: str | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        k_scale: float | Sequence[float] | None = None,
+        v_scale: float | Sequence[float] | None = None,
         free_sliding_pages: bool = False,
         manager: str | None = None,
     ) -> None:
@@ -147,10 +148,12 @@ class PagedKVCache(kv_cache.PagedKVCache):
         *,
         attn_score_scaling_factor: float | None = None,
         sinks: nn.Tensor | None = None,
+        qk_norm: QKNorm | None = None,
     ) -> nn.Tensor:
         """Stores K and V and attends. `attn_score_scaling_factor` multiplies 1/sqrt(head_dim).
 
-        `sinks` holds a logit for each query head, which only adds to the softmax's sum.
+        `sinks` holds a logit for each query head, which only adds to the softmax's sum. `qk_norm`,
+        whose weights are tensors of the model, comes before RoPE in the same launch.
         """
         # As in TVM, sm_scale may be an expression whose value is known only at run time.
         if attn_score_scaling_factor is not None or not isinstance(sm_scale, tvm.tirx.Expr):
@@ -160,11 +163,16 @@ class PagedKVCache(kv_cache.PagedKVCache):
                 sm_scale,
                 attn_score_scaling_factor,
             )
-        if sinks is not None:
-            logits = sinks if sinks.dtype == "float32" else sinks.astype("float32")
-            row = num_qo_heads, qkv.shape[-1]
-            name = "attention_with_fused_qkv"
-            return _attend(self, name, layer_id, sm_scale, [qkv, logits], row)[0]
+        if sinks is not None or qk_norm is not None:
+            name, inputs = "attention_with_fused_qkv", [qkv, _as_type(sinks, "float32")]
+            if qk_norm is not None:
+                subject = f"relax.PagedKVCache.{name}"
+                q_weight, k_weight, eps, offset, with_v = norm_arguments(subject, qk_norm, True)
+                inputs += [_as_type(q_weight, qkv.dtype), _as_type(k_weight, qkv.dtype)]
+                inputs += [float(eps), float(offset)]
+                inputs.append(int(with_v))
+                name = "attention_with_qk_norm"
+            return _attend(self, name, layer_id, sm_scale, inputs, (num_qo_heads, qkv.shape[-1]))[0]
         return _stock_attention(self, layer_id, qkv, num_qo_heads, sm_scale)
 
     def self_attention(
@@ -213,19 +221,29 @@ def _with_named_mode(layer: Any) -> Any:
     return layer
 
 
+def _as_type(x: nn.Tensor | None, dtype: str) -> Any:
+    return x if x is None or x.dtype == dtype else x.astype(dtype)
+
+
 def _attend(
     cache: kv_cache.PagedKVCache,
     function: str,
     layer: int,
     sm_scale: float | None,
-    inputs: list[nn.Tensor],
+    inputs: list[Any],
     row: tuple[int, int],
     with_lse: bool = False,
 ) -> list[nn.Tensor]:
     """Calls our form of a TVM builtin. `row` is the heads and features of its output."""
     (batch, length, _, _), (heads, width) = inputs[0].shape, row
     tokens = batch * length
-    flat = [(x.reshape(tokens, *x.shape[2:]) if x.ndim == 4 else x)._expr for x in inputs]
+
+    def argument(x: Any) -> relax.Expr:
+        if not isinstance(x, nn.Tensor):
+            return relax.op.null_value() if x is None else relax.prim_value(x)
+        return (x.reshape(tokens, *x.shape[2:]) if x.ndim == 4 else x)._expr
+
+    flat = [argument(x) for x in inputs]
     types = [relax.TensorType((tokens, heads, width), inputs[0].dtype)]
     if with_lse:
         types.append(relax.TensorType((tokens, heads), "float32"))

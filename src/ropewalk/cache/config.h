@@ -35,6 +35,7 @@ struct Config : Sizes {
   int32_t num_layers = 0;
   std::vector<Reach> reaches;  // each one once; the layers that have it are a group
   bool free_sliding_pages = false;
+  int32_t rope_axes = 0;  // of multimodal RoPE, whose positions are not the tokens' indices
 
   // Groups share one pool, unless each frees its pages by its own reach.
   int PoolOf(int group) const { return free_sliding_pages ? group : 0; }

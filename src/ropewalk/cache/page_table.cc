@@ -205,6 +205,7 @@ void PageTable::Restore(int64_t id, int64_t length) {
 void PageTable::Truncate(Sequence& s, int32_t length) {
   s.length = length;
   if (length <= s.sinks) s.gap = 0;
+  while (!s.shifts.empty() && s.shifts.back().length > length) s.shifts.pop_back();
   const int32_t pages = PagesFor(s.SlotsOf(length));
   for (int pool = 0; pool < std::ssize(pools_); ++pool) {
     PageList& list = s.pages[pool];

@@ -12,6 +12,12 @@ struct PageList {
   int32_t freed = 0;  // leading pages that a sliding layer gave back
 };
 
+// An image takes fewer RoPE positions than tokens, so those after it lag behind their indices.
+struct Shift {
+  int32_t length = 0;  // of the sequence, from which on it holds
+  int32_t offset = 0;  // a token's position less its index
+};
+
 struct Sequence {
   int64_t id = 0;
   int32_t length = 0;       // with the open step's tokens, and those of `tree`
@@ -26,7 +32,9 @@ struct Sequence {
   int32_t num_layers = 0;       // that hold its K/V, in the order of LayerLog
   std::vector<int32_t> tree;    // the parents of its last tokens, until a commit
   std::vector<PageList> pages;  // for each pool
+  std::vector<Shift> shifts;
 
+  int32_t RopeOffset() const { return shifts.empty() ? 0 : shifts.back().offset; }
   // Where a token lies in the page list, counted in slots.
   int32_t SlotOf(int32_t token) const { return token < sinks ? token : token + gap; }
   int32_t SlotsOf(int32_t tokens) const { return tokens <= sinks ? tokens : tokens + gap; }

@@ -31,7 +31,8 @@ StepIndices::StepIndices(const PageTable& table)
     pages += 2 * (keys ? Min(seen, batch * pool) : batch * pool);
     if (keys == 0) full_group_ = group;
   }
-  const int64_t per_token = 1 + 2 * groups, per_sequence = 3 + 5 * (2 * groups + 1);
+  const int64_t per_token = 1 + 2 * groups + config_.rope_axes,
+                per_sequence = 3 + 5 * (2 * groups + 1);
   capacity_ = per_token * tokens + per_sequence * (tokens + 1) +
               Min(pages, Max(kMostListedPages, 2 * groups * (pool + batch))) +
               kNodeFields * (Min(batch * kMaxTreeNodes, pool * size) + 1);
@@ -55,7 +56,7 @@ StepIndices::Lists StepIndices::ReserveLists() {
           Reserve(of_windows)};
 }
 
-void StepIndices::Build(bool decode_lacks_past) {
+void StepIndices::Build(bool decode_lacks_past, PageTable::Numbers rope_positions) {
   const auto batch = table_.step();
   sequences_ = static_cast<int32_t>(batch.size());
   tokens_ = most_tokens_ = 0;
@@ -73,6 +74,8 @@ void StepIndices::Build(bool decode_lacks_past) {
   data_.clear();
   Reserve(tokens_);
   slots_ = Reserve(pools * tokens_);
+  rope_ = config_.rope_axes ? Reserve(config_.rope_axes * tokens_)
+                            : 0;  // without axes, these are the positions above
   q_indptr_ = Reserve(sequences_ + 1);
   tree_indptr_ = Reserve(sequences_ + 1);
   shared_q_indptr_ = Reserve(sequences_ + 1);
@@ -95,6 +98,9 @@ void StepIndices::Build(bool decode_lacks_past) {
       }
     }
   }
+  for (size_t group = 0; group < groups_.size() && !has_past_ && !grows_trees_; ++group) {
+    ListPastOfDecode(groups_[group]);
+  }
   if (full_group_ >= 0) ListSharedPrefixes();  // a graph may make the pass even if none is shared
 
   if (has_trees_) Reserve(kNodeFields - 1 - (Listed() + kNodeFields - 1) % kNodeFields);
@@ -108,6 +114,7 @@ void StepIndices::Build(bool decode_lacks_past) {
       }
     }
     if (has_trees_) AddTree(i, s, first_row);
+    if (config_.rope_axes) AddRopePositions(*batch[i], first_row, rope_positions);
   }
   for (size_t group = 0; group < groups_.size(); ++group) {
     const Reach reach = config_.reaches[group];
@@ -141,6 +148,14 @@ void StepIndices::List(Lists& lists, int index, const Sequence& s, int pool, int
   data_[lists.indptr + index + 1] = lists.end = Listed();
 }
 
+// The same pages less one token, which costs no second list. The last page may then be empty.
+void StepIndices::ListPastOfDecode(Group& group) {
+  const int32_t lengths = group.past.last_page_len;
+  group.past = group.all;
+  group.past.last_page_len = lengths;
+  for (int i = 0; i < sequences_; ++i) data_[lengths + i] = data_[group.all.last_page_len + i] - 1;
+}
+
 // Numbers the nodes depth first, and gives the new ones their positions.
 void StepIndices::AddTree(int index, const Sequence& s, int32_t row) {
   const auto nodes = static_cast<int32_t>(s.tree.size());
@@ -160,6 +175,18 @@ void StepIndices::AddTree(int index, const Sequence& s, int32_t row) {
     fields[2] = parent < 0 ? 0 : data_[offset + parent * kNodeFields + 2] + 1;
     next[node + 1] = fields[0] + 1;
     if (node >= nodes - s.new_tokens) data_[row++] = s.Base() + fields[2];
+  }
+}
+
+void StepIndices::AddRopePositions(Sequence& s, int32_t row, PageTable::Numbers given) {
+  for (const int32_t end = row + s.new_tokens; row < end; ++row) {
+    const int32_t index = data_[row], implied = index + s.RopeOffset();
+    int32_t next = implied;
+    for (int32_t axis = 0, at = row; axis < config_.rope_axes; ++axis, at += tokens_) {
+      data_[rope_ + at] = given.empty() ? implied : static_cast<int32_t>(given[at]);
+      next = Max(next, data_[rope_ + at] + 1);
+    }
+    if (next != implied + 1) s.shifts.push_back({index + 1, next - (index + 1)});
   }
 }
 

@@ -27,17 +27,19 @@ class StepIndices {
   // The most elements that a step has.
   int64_t capacity() const { return capacity_; }
 
-  // Describes the table's open step.
-  void Build(bool decode_lacks_past);
+  // Describes the table's open step. Its RoPE positions are [axes, tokens]; without them, each
+  // sequence goes on after the highest that it has had.
+  void Build(bool decode_lacks_past, PageTable::Numbers rope_positions = {});
   std::span<const int32_t> data() const { return data_; }
   // Where the kernels find a copy of `data`. It begins with the tokens' positions.
   void SetAddress(const int32_t* address) { address_ = address; }
 
   int32_t num_tokens() const { return tokens_; }
   bool grows_trees() const { return grows_trees_; }  // some tree has nodes from an earlier step
-  // Whether there is a Keys::kPast: not if it grows trees, nor for a decode built to lack one.
+  // Whether cross-attention covers the past alone. Keys::kPast exists unless the step grows trees.
   bool has_past() const { return has_past_; }
   Indices Positions() const { return At(0, tokens_); }
+  Indices RopePositions(int axis) const { return At(rope_ + axis * tokens_, tokens_); }
   Indices Slots(int pool) const { return At(slots_ + pool * tokens_, tokens_); }
 
   // Whether a group of layers must also make the pass Keys::kShared, and merge the two.
@@ -73,7 +75,9 @@ class StepIndices {
   void ListSharedPrefixes();
   void List(Lists& lists, int index, const Sequence& sequence, int pool, int32_t first,
             int32_t end);
+  void ListPastOfDecode(Group& group);
   void AddTree(int index, const Sequence& sequence, int32_t row);
+  void AddRopePositions(Sequence& sequence, int32_t row, PageTable::Numbers given);
 
   const PageTable& table_;
   const Config& config_;
@@ -86,7 +90,7 @@ class StepIndices {
   int32_t sequences_ = 0, tokens_ = 0;
   int32_t least_tokens_ = 0, most_tokens_ = 0;  // of one sequence
   bool has_trees_ = false, grows_trees_ = false, has_past_ = false, shares_ = false;
-  int32_t q_indptr_ = 0, tree_indptr_ = 0, slots_ = 0, lists_ = 0;
+  int32_t q_indptr_ = 0, tree_indptr_ = 0, slots_ = 0, rope_ = 0, lists_ = 0;
   std::vector<Group> groups_;
   // For each sequence: the leading pages that it shares, and whether a run of such begins with it.
   std::vector<std::pair<int32_t, bool>> prefixes_;

@@ -15,8 +15,11 @@ using std::to_string;
 struct Array {
   const char* name;
   const Indices& values;
+  int row = -1;  // of a matrix
 
-  std::string Element(int64_t i) const { return name + ("[" + to_string(i) + "]"); }
+  std::string Element(int64_t i) const {
+    return name + ("[" + (row < 0 ? "" : to_string(row) + ", ") + to_string(i) + "]");
+  }
 
   [[noreturn]] void Refuse(int64_t i, const std::string& expected) const {
     throw std::invalid_argument(Element(i) + " is " + to_string(values[i]) + ", expected " +
@@ -174,8 +177,11 @@ void CheckTablePositions(const RopeParams& p, int requests) {
   for (int request = 0; request < requests; ++request) {
     const int tokens = TokensOf(p, request).size;
     if (tokens == 0) continue;
-    CheckElement({p.request_indptr ? "offsets" : "positions", p.positions}, request, 0,
-                 p.angles.num_rows - tokens, "positions that the cos/sin table has rows for");
+    for (int axis = 0; axis < p.sections.axes; ++axis) {
+      const char* name = p.request_indptr ? "offsets" : "positions";
+      CheckElement({name, p.Axis(axis), p.sections.axes > 1 ? axis : -1}, request, 0,
+                   p.angles.num_rows - tokens, "positions that the cos/sin table has rows for");
+    }
   }
 }
 

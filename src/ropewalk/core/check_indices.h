@@ -45,7 +45,8 @@ void ForEachIndices(AttentionParams& p, Visit&& visit) {
 
 template <class Visit>
 void ForEachIndices(RopeParams& p, Visit&& visit) {
-  ForEachIndices({&p.request_indptr, &p.positions, &p.cache.slots}, visit);
+  ForEachIndices(
+      {&p.request_indptr, &p.positions, &p.later_axes[0], &p.later_axes[1], &p.cache.slots}, visit);
   ForEachIndices(p.cache.table, visit);
 }
 

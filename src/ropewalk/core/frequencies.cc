@@ -44,6 +44,17 @@ void Apply(const LinearScaling& scaling, const FrequencySpec&, Scaled& result) {
   for (double& turns : result.turns) turns /= scaling.factor;
 }
 
+void Apply(const ProportionalScaling& scaling, const FrequencySpec& spec, Scaled& result) {
+  const auto turning = static_cast<size_t>(scaling.part * static_cast<double>(spec.dim) / 2);
+  for (size_t pair = 0; pair < result.turns.size(); ++pair)
+    result.turns[pair] = pair < turning ? result.turns[pair] / scaling.factor : 0;
+}
+
+void Apply(const AlphaScaling& scaling, const FrequencySpec& spec, Scaled& result) {
+  for (int pair = 1; pair < spec.dim / 2; ++pair)
+    result.turns[pair] *= std::pow(scaling.alpha, -2.0 * pair / static_cast<double>(spec.dim - 2));
+}
+
 void Apply(const DynamicScaling& scaling, const FrequencySpec&, Scaled& result) {
   result.rule = {LengthRule::Kind::kStretch, scaling.trained_length, scaling.factor};
 }
@@ -104,6 +115,10 @@ void Apply(const LongRopeScaling& scaling, const FrequencySpec&, Scaled& result)
   result.long_turns = Divided(result.turns, scaling.long_factors, "rope_scaling's long_factor");
   result.turns = Divided(result.turns, scaling.short_factors, "rope_scaling's short_factor");
   result.rule = {LengthRule::Kind::kSwitch, scaling.trained_length};
+  if (scaling.long_attention_factor && scaling.long_attention_factor != scaling.attention_factor) {
+    result.rule.long_magnitude = static_cast<float>(*scaling.long_attention_factor);
+    RequirePositive("rope_scaling's long_mscale", result.rule.long_magnitude);
+  }
   if (scaling.attention_factor) {
     result.magnitude = *scaling.attention_factor;
   } else if (scaling.factor > 1) {
@@ -143,6 +158,8 @@ Frequencies::Frequencies(const FrequencySpec& spec) {
   turns_ = Multiplied(std::move(scaled.turns), spec.position_scale);
   long_turns_ = Multiplied(std::move(scaled.long_turns), spec.position_scale);
   rule_ = scaled.rule;
+  sections_ = spec.sections;
+  query_scale_ = spec.query_scale;
 }
 
 LengthRule Frequencies::length_rule() const {
@@ -155,6 +172,7 @@ Frequencies Frequencies::FixedAt(int64_t length) const {
   Frequencies fixed = *this;
   for (int pair = 0; pair < dim_ / 2; ++pair)
     fixed.turns_[pair] = TurnsAtLength(rotation(), length_rule(), pair, length);
+  fixed.magnitude_ = MagnitudeAtLength(rotation(), rule_, length);
   fixed.long_turns_.clear();
   fixed.rule_ = {};
   return fixed;

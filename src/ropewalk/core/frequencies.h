@@ -16,6 +16,17 @@ struct LinearScaling {
   double factor = 1.0;
 };
 
+// Gemma 4: only the leading part of the pairs turns, at the frequencies of the whole width.
+struct ProportionalScaling {
+  double factor = 1.0;
+  double part = 1.0;
+};
+
+// HunYuan: theta is multiplied by alpha^(dim / (dim - 2)), at every length.
+struct AlphaScaling {
+  double alpha = 1.0;
+};
+
 // Dynamic NTK: theta grows once a sequence is longer than `trained_length`.
 struct DynamicScaling {
   double factor = 1.0;
@@ -48,10 +59,11 @@ struct LongRopeScaling {
   std::vector<double> short_factors;  // one divisor for each pair
   std::vector<double> long_factors;
   std::optional<double> attention_factor;
+  std::optional<double> long_attention_factor;  // if another holds beyond `trained_length`
 };
 
-using Scaling = std::variant<NoScaling, LinearScaling, DynamicScaling, BandScaling, YarnScaling,
-                             LongRopeScaling>;
+using Scaling = std::variant<NoScaling, LinearScaling, ProportionalScaling, AlphaScaling,
+                             DynamicScaling, BandScaling, YarnScaling, LongRopeScaling>;
 
 struct FrequencySpec {
   int64_t dim = 0;
@@ -59,6 +71,8 @@ struct FrequencySpec {
   double theta = 1e4;
   double position_scale = 1.0;  // multiplies the position
   Scaling scaling;
+  Sections sections;
+  QueryScale query_scale;
 };
 
 // Owns the arrays that its Rotation and LengthRule point to.
@@ -69,6 +83,9 @@ class Frequencies {
 
   Rotation rotation() const { return {dim_, interleaved_, magnitude_, turns_.data()}; }
   LengthRule length_rule() const;
+  // For positions on several axes. They are unchecked, since a single position needs none.
+  const Sections& sections() const { return sections_; }
+  const QueryScale& query_scale() const { return query_scale_; }
 
   // What a sequence of `length` tokens gets, made independent of the length.
   Frequencies FixedAt(int64_t length) const;
@@ -80,6 +97,8 @@ class Frequencies {
   std::vector<double> turns_;
   std::vector<double> long_turns_;
   LengthRule rule_;
+  Sections sections_;
+  QueryScale query_scale_;
 };
 
 }  // namespace ropewalk

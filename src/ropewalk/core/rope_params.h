@@ -1,5 +1,6 @@
-// One description of a pass over new tokens: rotate q and k, copy v, and store k and v in a cache.
-// Any part may be absent, so this is also TVM's `split_rotary`, its `append`, and the two fused.
+// One description of a pass over new tokens: norm and rotate q and k, copy v, and store k and v in
+// a cache. Any part may be absent, so this is also TVM's `split_rotary`, its `append`, and the two
+// fused.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +32,17 @@ struct CacheWrite {
   Indices slots;  // [tokens]: page * page_size + index, or -1 for padding
   float k_scale = 1.0f;
   float v_scale = 1.0f;
+  HeadScales k_scales, v_scales;  // optional further factors
+};
+
+// RMS norm of each head of q and k, as layer_params.h defines it. The rotation gets it unrounded.
+struct HeadNorm {
+  bool enabled = false;
+  bool with_values = false;  // v too, without a weight (Gemma 4)
+  float eps = 0.0f;
+  float weight_offset = 0.0f;
+  const void* q_weight = nullptr;  // optional [head_dim], of the tokens' type
+  const void* k_weight = nullptr;
 };
 
 struct RopeParams {
@@ -54,6 +66,16 @@ struct RopeParams {
   bool overlap_launch = true;  // programmatic dependent launch, where the GPU has it
   // No kernel that may still be running writes the index arrays or the angle table.
   bool constant_indices = false;
+
+  HeadNorm norm;
+  QueryScale query_scale;  // by the position on axis 0
+  // Several axes need a position for each token, so no `request_indptr`. `positions` is axis 0.
+  Sections sections;
+  Indices later_axes[kMaxAxes - 1];
+
+  ROPEWALK_INLINE const Indices& Axis(int axis) const {
+    return axis == 0 ? positions : later_axes[axis - 1];
+  }
 };
 
 // Where a token stands. One outside every request is copied but neither rotated nor stored.
@@ -74,7 +96,12 @@ ROPEWALK_INLINE int RequestOf(const Indices& indptr, int token) {
   return low;
 }
 
+ROPEWALK_INLINE bool HasAngles(const RopeParams& p, int64_t position) {
+  return !p.angles.data || (position >= 0 && position < p.angles.num_rows);
+}
+
 // A position outside the angle table, or a slot outside the cache, turns that part off.
+template <int kMostAxes = kMaxAxes>
 ROPEWALK_INLINE TokenPlace PlaceOf(const RopeParams& p, int token) {
   TokenPlace place;
   int request = token;
@@ -88,7 +115,10 @@ ROPEWALK_INLINE TokenPlace PlaceOf(const RopeParams& p, int token) {
   const int row = token - span.begin;
   if (p.rotation.dim > 0) {
     place.position = static_cast<int64_t>(static_cast<uint64_t>(p.positions[request]) + row);
-    place.rotated = !p.angles.data || (place.position >= 0 && place.position < p.angles.num_rows);
+    place.rotated = HasAngles(p, place.position);
+    for (int axis = 1; axis < kMostAxes && axis < p.sections.axes; ++axis) {
+      place.rotated &= HasAngles(p, p.Axis(axis)[token]);
+    }
   }
   if (!p.cache.k) return place;
   const PageTable& table = p.cache.table;
@@ -110,6 +140,13 @@ ROPEWALK_INLINE TokenPlace PlaceOf(const RopeParams& p, int token) {
   place.stored = page >= 0 && page < table.num_pages;
   place.slot = {static_cast<int32_t>(page), listed.index};
   return place;
+}
+
+// On any axis. It is 0 for a token that is not rotated.
+ROPEWALK_INLINE int64_t HighestPosition(const RopeParams& p, int token) {
+  int64_t highest = PlaceOf(p, token).position;
+  for (int axis = 1; axis < p.sections.axes; ++axis) highest = Max(highest, p.Axis(axis)[token]);
+  return highest;
 }
 
 }  // namespace ropewalk

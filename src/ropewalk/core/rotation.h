@@ -23,7 +23,50 @@ struct LengthRule {
   int64_t threshold = 0;
   double factor = 1.0;                 // kStretch
   const double* long_turns = nullptr;  // kSwitch; like Rotation::turns
+  float long_magnitude = 0.0f;         // kSwitch; 0 keeps the magnitude
 };
+
+inline constexpr int kMaxAxes = 3;
+
+// Multimodal RoPE: a token has a position on each axis, and each pair follows one of them.
+struct Sections {
+  enum class Order : uint8_t {
+    kConsecutive,   // Qwen2-VL: the pairs of axis 0, then those of axis 1, and so on
+    kInterleaved,   // Qwen3-VL: the axes take turns, and axis 0 gets those that another has no pair
+                    // for
+    kSpatialFirst,  // ERNIE 4.5 VL: axes 1 and 2 take turns, and `pairs` lists axis 0 last
+    kUnsupported,
+  };
+  Order order = Order::kConsecutive;
+  int32_t axes = 1;
+  int32_t pairs[kMaxAxes] = {};
+
+  ROPEWALK_INLINE int AxisOf(int pair) const {
+    if (axes == 1) return 0;
+    if (order == Order::kSpatialFirst) return pair < pairs[0] + pairs[1] ? 1 + pair % 2 : 0;
+    if (order == Order::kConsecutive) return (pair >= pairs[0]) + (pair >= pairs[0] + pairs[1]);
+    const int axis = axes == 2 ? pair % 2 : pair % 3;
+    return pair < axes * pairs[axis] ? axis : 0;
+  }
+};
+
+// Ministral 3's `llama_4_scaling_beta`: a query grows with each `period` positions before it.
+struct QueryScale {
+  float beta = 0.0f;
+  int64_t period = 1;
+
+  ROPEWALK_INLINE explicit operator bool() const { return beta != 0; }
+  ROPEWALK_INLINE float At(int64_t position) const {
+    if (beta == 0 || position < period) return 1.0f;
+    return 1 + beta * logf(1 + static_cast<float>(position / period));
+  }
+};
+
+ROPEWALK_INLINE float MagnitudeAtLength(const Rotation& rotation, const LengthRule& rule,
+                                        int64_t length) {
+  return rule.long_magnitude > 0 && length > rule.threshold ? rule.long_magnitude
+                                                            : rotation.magnitude;
+}
 
 ROPEWALK_INLINE double TurnsAtLength(const Rotation& rotation, const LengthRule& rule, int pair,
                                      int64_t length) {

@@ -13,8 +13,7 @@ namespace {
 int64_t LengthOf(const RopeParams& p) {
   int64_t highest = -1;
   for (int token = 0; token < p.num_tokens; ++token) {
-    const TokenPlace place = PlaceOf(p, token);
-    if (place.rotated) highest = std::max(highest, place.position);
+    highest = std::max(highest, HighestPosition(p, token));
   }
   return std::min(highest, std::numeric_limits<int64_t>::max() - 1) + 1;
 }
@@ -30,6 +29,7 @@ void Executor::Run(const RopeParams& params) const {
       turns[pair] = TurnsAtLength(p.rotation, p.length_rule, pair, length);
     }
     p.rotation.turns = turns;
+    p.rotation.magnitude = MagnitudeAtLength(p.rotation, p.length_rule, length);
   }
   const int heads = (p.q ? p.num_qo_heads : 0) + (!!p.k + !!p.v) * p.num_kv_heads;
   ForRuns(pool, p.num_tokens, 1.0 * heads * p.head_dim * sizeof(float),

@@ -151,6 +151,23 @@ void CheckRules(const AttentionParams& p, const Device& device) {
   if (device.is_cuda) CheckAlignment(p);
 }
 
+void CheckSections(const Sections& sections, int rotary_dim) {
+  using enum Sections::Order;
+  if (sections.order == kUnsupported) {
+    Refuse(
+        "this model_type gives the two features of a pair different axes, which is not supported");
+  }
+  CheckRange("the length of mrope_section", sections.axes, 2, kMaxAxes);
+  const auto [first, second, third] = sections.pairs;
+  if (sections.order != kInterleaved && first + second + third != rotary_dim / 2) {
+    Refuse("mrope_section adds up to ", first + second + third, ", expected the ", rotary_dim / 2,
+           " rotated pairs");
+  }
+  if (sections.order == kSpatialFirst && (sections.axes != 3 || first != second)) {
+    Refuse("mrope_section is another list, expected height and width alike, and then time");
+  }
+}
+
 void CheckRules(const RopeParams& p, const Device&) {
   CheckRange("the number of query heads Hq", p.num_qo_heads, 0, kMaxHeads);
   CheckRange("the number of KV heads Hkv", p.num_kv_heads, 0, kMaxHeads);
@@ -160,13 +177,20 @@ void CheckRules(const RopeParams& p, const Device&) {
   if (p.request_indptr) {
     CheckRange("the number of sequences", p.request_indptr.size - 1, 0, kMaxSequences);
   }
+  CheckNorm({.eps = p.norm.eps, .weight_offset = p.norm.weight_offset});
+  if (p.sections.axes > 1) CheckSections(p.sections, p.rotation.dim);
   if (!p.cache.k) return;
   CheckPool(p.cache.table.num_pages, p.cache.table.page_size);
   CheckScale("k_scale", p.cache.k_scale);
   CheckScale("v_scale", p.cache.v_scale);
-  if (p.cache.dtype != DType::kFloat8E4M3 && (p.cache.k_scale != 1 || p.cache.v_scale != 1)) {
-    Refuse("k_scale is ", p.cache.k_scale, " and v_scale ", p.cache.v_scale,
-           ", expected no scales for a cache that is not float8_e4m3fn");
+  if (IsFp8(p.cache.dtype)) return;
+  constexpr const char* kExpected =
+      ", expected no scales for a cache that is not float8_e4m3fn or float8_e5m2";
+  if (p.cache.k_scale != 1 || p.cache.v_scale != 1) {
+    Refuse("k_scale is ", p.cache.k_scale, " and v_scale ", p.cache.v_scale, kExpected);
+  }
+  if (p.cache.k_scales || p.cache.v_scales) {
+    Refuse(p.cache.k_scales ? "k_scale" : "v_scale", " is a tensor", kExpected);
   }
 }
 

@@ -7,6 +7,7 @@ namespace ropewalk::ops {
 
 // Each throws std::invalid_argument.
 void CheckScale(const char* name, float scale);
+void CheckSections(const Sections& sections, int rotary_dim);
 void CheckRules(const AttentionParams& p, const Device& device);
 void CheckRules(const RopeParams& p, const Device& device);
 void CheckRules(const MergeParams& p, const Device& device);

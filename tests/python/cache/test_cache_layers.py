@@ -5,7 +5,7 @@ import pytest
 
 import reference
 import ropewalk
-from arrays import FP8, assert_same_bits, normal, to_float64, to_numpy, to_torch
+from arrays import E5M2, FP8, assert_same_bits, normal, to_float64, to_numpy, to_torch
 from cache_model import SMALL, CheckedCache, builtin, empty, random_tree
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -95,6 +95,26 @@ def test_a_soft_cap_of_zero_is_none():
 def test_fp8_pages(device, dtype):
     layers = [{"k_scale": 0.25, "window": 50}, {"v_scale": 2.0}]
     grow(CheckedCache(device, dtype=dtype, head_dim=128, kv_dtype=FP8, v_scale=0.5, layers=layers))
+
+
+@pytest.mark.parametrize("kv_dtype", [FP8, E5M2])
+def test_a_scale_for_each_kv_head(device, kv_dtype):
+    # The small scales saturate, so a scale of the wrong head shows.
+    layers = [{"k_scale": np.array([2.0**-16, 4]), "v_scale": [0.5]}, {"v_scale": (2.0, 2.0**-16)}]
+    checked = CheckedCache(device, dtype="float16", head_dim=64, kv_dtype=kv_dtype, layers=layers)
+    checked.start(0, 70)
+    checked.fork(0, 1, 50)
+    checked.step({0: 1, 1: 3})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_gemma_4s_heads_of_512_beside_heads_of_256(device, dtype):
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    layers = [{"head_dim": 256, "window": 24}, {"num_kv_heads": 1, "rope_scaling": full}]
+    checked = CheckedCache(device, dtype=dtype, head_dim=512, rope_mode="normal", layers=layers)
+    checked.start(0, 70)
+    checked.fork(0, 1, 50)
+    checked.step({0: 1, 1: 3})
 
 
 def test_fp8_latents(device):

@@ -251,6 +251,24 @@ def test_c14_shared_kv_and_a_layer_run_twice_after_a_window_has_slid(device):
     finish(checked)
 
 
+@pytest.mark.parametrize("settings", [{}, LAYERS | {"layers": [{}, {"chunk": 16}]}])
+def test_c15_after_self_attention_a_decodes_cross_attention_is_the_past(device, settings):
+    checked, batch = bare(device, **settings), dict.fromkeys(range(4), 1)
+    for seq_id, past in enumerate([0, 16, 21]):
+        checked.start(seq_id, past)
+    checked.fork(2, 3, 15)
+
+    def in_two_parts(layer, q, k, v, expected):
+        attend_across(checked, batch, "all")(layer, q, k, v, expected)
+        out, lse = (empty(shape, "float32", device) for shape in (q.shape, q.shape[:2]))
+        tensors = map(checked.tensor, (q, k, v))
+        builtin("self_attention")(checked.cache.raw, layer, 0.3, *tensors, out, lse)
+        attend_across(checked, batch, "past")(layer, q, k, v, expected)
+
+    for _ in range(2):
+        checked.step(batch, after_layer=in_two_parts)
+
+
 def test_l1_a_chunk_longer_than_the_window(device):
     checked = bare(device, **LAYERS)
     checked.start(0, 5)

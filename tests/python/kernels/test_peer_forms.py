@@ -1,12 +1,14 @@
 """Arguments as models and engines keep them: 16-bit sinks, scales in tensors, batched positions."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import reference
 import ropewalk
-from arrays import FP8, assert_same_bits, normal, rounded, to_numpy, to_torch
+from arrays import E5M2, FP8, assert_same_bits, normal, rounded, to_numpy, to_torch
 from sample_calls import CALLS, function_of
 
 TABLE = ropewalk.cos_sin_cache(8, 100)
@@ -101,3 +103,46 @@ def test_a_batch_that_cannot_be_rotated_in_place_is_refused(convert, shape, mess
     with pytest.raises(ValueError, match=f"rotary_embedding: key has shape .* expected {message}"):
         ropewalk.rotary_embedding(convert(POSITIONS), query, key, 16, convert(TABLE))
     assert (query == 1).all()
+
+
+@pytest.mark.parametrize("stored", [FP8, E5M2])
+def test_both_writes_take_a_scale_for_each_kv_head(device, stored):
+    k, v = normal(np.random.default_rng(0), (2, 4, 2, 24), "float16")
+    k[0, 0, :4] = v[0, 0, :4] = np.nan, np.inf, -60000, 1e-3
+    scales, slots = np.array([[0.25, 3], [0.5, 0.01]], "float32"), np.arange(4)
+    key, value, (k_scale, v_scale) = (to_torch(x, device) for x in (k, v, scales))
+    buffers, pages = (to_torch(np.zeros((2, 4, 2, 24)), device, stored) for _ in range(2))
+    write = ropewalk.FusedSetKVBufferArg(value, *buffers, k_scale, v_scale, to_torch(slots, device))
+    table = to_torch(np.array([[1, 0]], "float32"), device)  # turns one pair by nothing
+    rotated = key.clone()
+    rotated[..., :2] = 0
+    ropewalk.apply_rope_with_cos_sin_cache_inplace(
+        to_torch(0 * slots, device), key.clone(), rotated, 24, table, True, write
+    )
+    one = [to_torch(x, device) for x in ([0, 4], [0, 1], [0], [4])]
+    pair = tuple(half[None].transpose(1, 2) for half in pages)
+    ropewalk.append_paged_kv(key, value, one[0], pair, *one[1:], k_scale=k_scale, v_scale=v_scale)
+    for result, keys in [(buffers, to_numpy(rotated)), (pages, k)]:
+        expected = rounded(np.stack([keys, v]) / scales[:, None, :, None], stored)
+        np.testing.assert_array_equal(to_numpy(result).astype("f"), expected.astype("f"))
+
+
+@pytest.mark.parametrize("name", ["apply_rope_with_cos_sin_cache_inplace-fused", "append_paged_kv"])
+def test_a_cache_that_is_not_fp8_takes_no_scale_but_1(device, name):
+    call, one = CALLS[name], torch.ones(1, device=device)
+    assert_all_same(call.run(call.on(device) | {"k_scale": one}), call.results(device))
+    for scale in (one / 2, one.repeat(2)):
+        with pytest.raises(ValueError, match="expected no scales for a cache that is not float8"):
+            call.run(call.on(device) | {"v_scale": scale})
+
+
+def test_sglangs_newer_class_without_scales_serves_as_it_is():
+    arguments = FUSED.on("cpu")
+    fields = {name: arguments.pop(name) for name in ("value", "k_buffer", "v_buffer", "cache_loc")}
+    before = {name: tensor.clone() for name, tensor in arguments.items() if name in FUSED.written}
+    for write in (SimpleNamespace(**fields), ropewalk.FusedSetKVBufferArg(**fields)):
+        fresh = {name: tensor.clone() for name, tensor in before.items()}
+        ropewalk.apply_rope_with_cos_sin_cache_inplace(
+            **arguments | fresh, fused_set_kv_buffer_arg=write
+        )
+        assert_all_same([*fresh.values(), write.k_buffer, write.v_buffer], FUSED.results("cpu"))

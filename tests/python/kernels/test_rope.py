@@ -236,6 +236,7 @@ def test_zero_tokens_is_a_no_op(device, name):
     call = CALLS[name]
     per_token = {"q", "k", "query", "key", "value", "pos_ids", "positions", "cache_loc"}
     empty = {n: call.arguments[n][:0] for n in per_token & set(call.names("ifV"))}
+    empty |= {n: call.arguments[n][..., :0] for n in per_token & set(call.names("i"))}
     if "indptr" in call.arguments:
         empty["indptr"] = call.arguments["indptr"] * 0
     results = call._replace(arguments=call.arguments | empty).results(device)

@@ -40,7 +40,12 @@ FROM_TRANSFORMERS = {
     "longrope-own-factor": LONGROPE | {"attention_factor": 1.5},
 }
 FROM_MLC = {"gptj": {"rope_type": "gptj"}, "llama4": {"rope_type": "llama4", **BANDS}}
-SCALINGS = FROM_TRANSFORMERS | FROM_MLC
+FROM_ONE_FAMILY = {
+    "proportional": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0},
+    "mscales": LONGROPE | {"short_mscale": 1.2, "long_mscale": 1.4},
+    "mrope": {"type": "mrope", "mrope_section": [8, 12, 12]},
+}
+SCALINGS = FROM_TRANSFORMERS | FROM_MLC | FROM_ONE_FAMILY
 # Around the length at which dynamic and longrope change.
 HIGHEST_POSITIONS = [4095, 4096, 1_000_000]
 CACHE = {"num_layers": 1, "num_qo_heads": 1, "num_kv_heads": 1, "head_dim": DIM, "device": "cpu"}
@@ -141,6 +146,26 @@ def test_yarn_frequencies_worked_out_by_hand(device, truncate, pair_12):
         ({"rope_theta": THETA}, None),
         (YARN | {"finetuned": True, "inv_theta_log_scale": 0.05}, YARN),
         (LONGROPE | {"type": "su"}, LONGROPE),
+        (LONGROPE | {"type": "yarn"}, LONGROPE),
+        (YARN | {"rope_type": "deepseek_yarn"}, YARN),
+        (YARN | {"apply_yarn_scaling": False}, YARN | {"attention_factor": 1.0}),
+        (YARN | {"apply_yarn_scaling": True, "attn_factor": 1, "llama_4_scaling_beta": 0}, YARN),
+        ({"rotary_dim": 16}, {"partial_rotary_factor": 0.25}),
+        ({"rotary_pct": 0.25}, {"partial_rotary_factor": 0.25}),
+        ({"rope_pct": 0.25}, {"partial_rotary_factor": 0.25}),
+        ({"qk_rope_head_dim": DIM, "partial_rotary_factor": 0.5}, None),
+        ({"rotary_emb_base": 50}, {"rope_theta": 50}),
+        ({"global_rope_theta": 50, "local_rope_theta": 7}, {"rope_theta": 50}),
+        ({"layer_rope_theta": [50, 0, 50], "rope_theta": 7}, {"rope_theta": 50}),
+        ({"rope_interleave": True}, {"rope_type": "gptj"}),
+        ({"model_type": "cohere2"}, {"rope_type": "gptj"}),
+        ({"model_type": "deepseek_v3", "rope_interleave": False}, None),
+        ({"model_type": "llama", "vocab_size": 9, "rope_scaling": None}, None),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "llama", "rope_scaling": YARN}},
+            YARN,
+        ),
+        (YARN | {"rope_parameters": {"rope_theta": 50}}, YARN | {"rope_theta": 50}),
         (LONGROPE | {"long_factor": np.array(LONGROPE["long_factor"])}, LONGROPE),
     ],
 )
@@ -163,6 +188,52 @@ def test_a_config_merged_with_its_dict_follows_transformers(highest):
     cos, sin = embedding(torch.ones(1), torch.tensor([[1, highest]]))
     ours = cos_and_sin("cpu", [1, highest], config | config["rope_scaling"], 48)
     np.testing.assert_allclose(ours[0], torch.cat([cos[0, 0, :24], sin[0, 0, :24]]), rtol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "message"),
+    [
+        ({"model_type": "gpt_neox"}, 'lacks the key "partial_rotary_factor"'),
+        ({"rotary_dim": 2 * DIM}, "rotary_dim is 128, expected at most the head size"),
+        ({"qk_rope_head_dim": 16}, "MLA rotates the last features"),
+    ],
+)
+def test_a_width_that_the_config_leaves_open_must_be_given(scaling, message):
+    x, positions = normal(np.random.default_rng(0), (2, 1, DIM), "float32"), np.array([3, 9])
+    with pytest.raises(ValueError, match=message):
+        rotate("cpu", x, positions, scaling)
+    expected = reference.rope(x, positions, rotary_dim=16)
+    reference.assert_rope_close(
+        rotate("cpu", x, positions, scaling, rotary_dim=16), expected, "float32"
+    )
+
+
+def test_proportional_turns_a_quarter_of_gemma_4s_pairs(device):
+    x = normal(np.random.default_rng(0), (3, 2, 512), "bfloat16")
+    scaling = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    rotated = rotate(device, x, np.array([1, 700, 90000]), scaling)
+    expected = reference.rope(x, [1, 700, 90000], scaling=scaling)
+    reference.assert_rope_close(rotated, expected, "bfloat16")
+    for still in (slice(64, 256), slice(320, 512)):
+        assert_same_bits(rotated[..., still], x[..., still])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rotary_dim", [DIM, 6])
+def test_llama_4_scaling_beta_grows_the_whole_query_and_not_the_key(device, dtype, rotary_dim):
+    positions = np.array([0, 4095, 4096, 8191, 8192, 1_000_000, -5000])
+    x, scaling = (
+        normal(np.random.default_rng(0), (7, 3, DIM), dtype),
+        YARN | {"llama_4_scaling_beta": 0.1},
+    )
+    tensors = [to_torch(array, device) for array in (x, x, positions)]
+    ropewalk.apply_rope_pos_ids_inplace(*tensors, rotary_dim, rope_scaling=scaling)
+    plain = reference.rope(x, positions, rotary_dim=rotary_dim, scaling=YARN)
+    growth = 1 + 0.1 * np.log1p([0, 0, 1, 1, 2, 244, 0])
+    reference.assert_rope_close(tensors[0], plain * growth[:, None, None], dtype)
+    reference.assert_rope_close(tensors[1], plain, dtype)
+    with pytest.raises(ValueError, match=r"llama_4_scaling_beta, which .* no place in a table"):
+        ropewalk.cos_sin_cache(DIM, 4, rope_scaling=scaling)
 
 
 def test_dynamic_without_a_length_serves_the_models_context_and_says_so():
@@ -222,7 +293,18 @@ def without(scaling, *keys):
         (LONGROPE | {"short_factor": [1.0] * 5}, "short_factor has 5 numbers, expected 32"),
         (LONGROPE | {"long_factor": [0.0] * 32}, "long_factor is 0, expected"),
         (LONGROPE | {"long_factor": ["1"] * 32}, "expected a list of finite numbers"),
-        (LONGROPE | {"short_mscale": 1.2}, '"short_mscale" is not supported'),
+        (LONGROPE | {"short_mscale": 1.2}, 'lacks the key "long_mscale"'),
+        (YARN | {"short_mscale": 1.2}, "short_mscale is 1.2, expected it only with the type long"),
+        (YARN | {"alpha": 1000}, "alpha is 1000, expected it only with the type dynamic"),
+        (YARN | {"attn_factor": 0.5}, "attn_factor is 0.5, expected 1"),
+        (YARN | {"llama_4_scaling_beta": -1}, "llama_4_scaling_beta is -1, expected"),
+        ({"model_type": "gemma3_text", "rope_type": "default"}, 'lacks the key "rope_theta"'),
+        ({"model_type": "chatglm", "rope_ratio": 500}, 'the key "rope_ratio" but lacks'),
+        (YARN | {"layer_rope_theta": [50, 60]}, "expected one value for all layers"),
+        (YARN | {"rope_scaling_layers": [1]}, "pass the dict of one layer"),
+        (YARN | {"rotary_value": True}, "values do not rotate"),
+        ({"mrope_section": [1.5, 2, 3]}, "expected a count of pairs for each axis"),
+        ({"rope_interleave": 1}, "rope_interleave is 1, expected true or false"),
         (YARN | {"factor": "4"}, 'factor is "4", expected a finite number above 0'),
         (YARN | {"factor": -1}, "factor is -1, expected"),
         (YARN | {"factor": float("nan")}, "factor is NaN, expected"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tvm_ffi import Shape
 
+import reference
 import ropewalk
 from arrays import FP8, normal, to_tvm
 from cache_model import SMALL, CheckedCache, is_ours
@@ -203,6 +204,36 @@ def test_layers_with_their_own_shapes_and_sinks(t, device, fp8):
             checked.assert_close(out, expected, [length])
     with pytest.raises(ValueError, match="has freed"):
         checked.pop(0, 50)
+
+
+def test_the_heads_norm_is_part_of_the_caches_call(t, device):
+    weights = np.linspace(-1, 1, 32, dtype="float32").reshape(2, 16)
+
+    def attend(self, qkv, cache):
+        norm = ropewalk.QKNorm(*map(t.nn.Tensor.from_const, weights), 1e-3, 1)
+        bare = ropewalk.QKNorm(None, None, normalize_v=True)
+        return [
+            cache.attention_with_fused_qkv(layer, qkv, 4, qk_norm=each)
+            for layer, each in enumerate([norm, bare])
+        ]
+
+    module = export(t, ours(t), attend=(attend, {"qkv": (8, 16)}))
+    assert not any(isinstance(f, t.tvm.tirx.PrimFunc) for f in module.functions.values())
+    vm = load(t, module, device)
+    checked = checked_cache(vm, device, rope_mode="normal")
+    checked.add(0)
+    for length in [20, 1]:
+        qkv = normal(checked.rng, (length, 8, 16), "float32")
+        with checked.cache.step([0], [length]):
+            outputs = call(vm, "attend", checked, qkv)
+        normed = np.stack([qkv, reference.rms_norm(qkv)])
+        for heads, weight in zip([slice(4), slice(4, 6)], weights, strict=True):
+            normed[0, :, heads] = reference.rms_norm(qkv[:, heads], weight, 1e-3, 1)
+        drawn = checked.draw(length, normed)
+        checked.extend({0: length}, drawn)
+        for layer, out in enumerate(outputs):
+            expected = checked.expected(layer, [0], [length], drawn[0][layer], 0.25)
+            checked.assert_close(out, expected, [length])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tvm_ffi import Shape
 
 import reference
 import ropewalk
-from arrays import FP8, normal, rounded, to_tvm
+from arrays import LARGEST_FP8, normal, rounded, to_tvm
 
 SMALL = {
     "num_layers": 2,
@@ -281,10 +281,13 @@ class CheckedCache:
                 visible &= is_past == (keys == "past")
             _, k, v = self.inputs(layer, (sequence.k, sequence.k, sequence.v))
             k, v = self.rotated(layer, k, positions), v[..., : s.get("v_head_dim")]
-            if s.get("kv_dtype") == FP8 and keys != "new":
+            if s.get("kv_dtype") in LARGEST_FP8 and keys != "new":
                 k_scale = s.get("k_scale", 1)
                 v_scale = s.get("v_scale", k_scale if "mla" in self.kinds else 1)
-                k, v = through_fp8(k, k_scale), through_fp8(v, v_scale)
+                k, v = (
+                    through_fp8(k, k_scale, s["kv_dtype"]),
+                    through_fp8(v, v_scale, s["kv_dtype"]),
+                )
             results.append(
                 reference.attention(
                     self.rotated(layer, rows, own),
@@ -392,9 +395,10 @@ def lengths_and_parents(batch):
     return list(batch.values()), None
 
 
-def through_fp8(values, scale):
+def through_fp8(values, scale, dtype):
     """Exact for unrotated values and a scale that is a power of two."""
-    return rounded(values / scale, FP8).astype(np.float64) * scale
+    scale = np.reshape(scale, (-1, 1))
+    return rounded(values / scale, dtype).astype(np.float64) * scale
 
 
 def random_tree(rng, size, first=0):

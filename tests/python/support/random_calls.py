@@ -20,6 +20,10 @@ ODD_INTS = [-(2**63), -(2**31), -2, -1, 0, 1, 3, 7, 2**31 - 1, 2**31, 2**32 + 1,
 ODD_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-320, 1e-40, 1e30, 1e300, 0.5]
 SCALINGS = [
     {"rope_type": "linear", "factor": 2.0},
+    {"rope_type": "mrope", "mrope_section": [2, 1, 1]},
+    {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "rope_interleave": True},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5, "model_type": "llama"},
+    {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 2, "rotary_dim": 4},
     {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 2},
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8},
     {
@@ -68,7 +72,7 @@ def plausible(rng, parameters, device, known):
         sizes, real = dict(CACHE_SIZES), CACHE_DTYPE
     sizes |= {"B": batch, "N": 5 * batch, "M": sizes["T"], "P": 16, "S": 4, "L": 2, "H": 3}
     sizes |= {"Dv": rng.choice([sizes["D"], 8]), "head_size": sizes["D"]}
-    sizes |= {"rotary_dim": 8, "max_position": 6, "slots": 7}
+    sizes |= {"rotary_dim": 8, "max_position": 6, "slots": 7, "A": 3}
     if names & {"norm", "gate", "logits", "heads_first"}:
         sizes, known = _layer_call(rng, names, sizes, known)
     if names & {"block_table", "spans"}:

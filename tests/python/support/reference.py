@@ -141,8 +141,11 @@ def frequencies(dim, theta=1e4, scaling=None, length=0):
         theta *= (factor * length / (context or trained) - factor + 1) ** (dim / (dim - 2))
     plain = theta ** (-np.arange(0, dim, 2) / dim)
 
-    if kind in ("default", "dynamic", "gptj"):
+    if kind in ("default", "dynamic", "gptj", "mrope"):
         return plain, 1.0
+    if kind == "proportional":
+        turning = np.arange(dim // 2) < scaling["partial_rotary_factor"] * dim // 2
+        return plain * turning / scaling.get("factor", 1), 1.0
     if kind == "linear":
         return plain / factor, 1.0
     if kind in ("llama3", "llama4"):
@@ -151,7 +154,8 @@ def frequencies(dim, theta=1e4, scaling=None, length=0):
     if kind == "longrope":
         divisors = np.array(scaling["long_factor" if length > trained else "short_factor"])
         default = math.sqrt(1 + math.log(max(factor or 1, 1), trained))
-        return plain / divisors, scaling.get("attention_factor", default)
+        gain = scaling.get("long_mscale" if length > trained else "short_mscale")
+        return plain / divisors, gain or scaling.get("attention_factor", default)
     assert kind == "yarn", kind
     betas = scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)
     first, last = (dim / 2 * math.log(trained / (beta * math.tau), theta) for beta in betas)
@@ -174,6 +178,22 @@ def rotate(x, cos, sin, interleave=False):
     return x
 
 
+def axes_of_pairs(scaling):
+    sections = scaling["mrope_section"]
+    if not scaling.get("mrope_interleaved"):
+        return np.repeat(range(len(sections)), sections)
+    axes = np.zeros(sum(sections), int)
+    for axis in range(1, len(sections)):
+        axes[axis :: len(sections)][: sections[axis]] = axis
+    return axes
+
+
+def rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):
+    x = np.asarray(x).astype(np.float64)
+    factor = 1 if weight is None else weight.astype(np.float64) + weight_offset
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * factor
+
+
 def rope(
     x,
     positions,
@@ -185,14 +205,20 @@ def rope(
     scaling=None,
     length=None,
 ):
-    """`position_scale` multiplies the position. `length` defaults to the highest position + 1."""
+    """`position_scale` multiplies the position. `length` defaults to the highest position + 1.
+
+    `positions` is [tokens], or [3, tokens] with an `mrope_section`.
+    """
     positions = np.asarray(positions).astype(np.float64)
     scaling = scaling or {}
     if length is None:
         length = positions.max(initial=0) + 1
-    dim = rotary_dim or int(np.shape(x)[-1] * scaling.get("partial_rotary_factor", 1))
+    whole = scaling.get("rope_type") == "proportional"
+    part = 1 if whole else scaling.get("partial_rotary_factor", 1)
+    dim = rotary_dim or int(np.shape(x)[-1] * part)
     radians, magnitude = frequencies(dim, theta, scaling, length)
-    angles = positions[:, None] * position_scale * radians
+    of_pairs = positions[:, None] if positions.ndim == 1 else positions[axes_of_pairs(scaling)].T
+    angles = of_pairs * position_scale * radians
     interleave = interleave or scaling.get("rope_type", scaling.get("type")) in ("gptj", "llama4")
     return rotate(x, magnitude * np.cos(angles), magnitude * np.sin(angles), interleave)
 

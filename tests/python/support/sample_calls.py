@@ -12,6 +12,7 @@ from attention_batch import block_table, page_table
 TOKENS, KEYS, PAGES = 48, 700, 48
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 DYNAMIC = {"type": "dynamic", "factor": 2.0, "max_position_embeddings": 16}
+MROPE = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
 
 
 class Call(NamedTuple):
@@ -44,6 +45,14 @@ class Call(NamedTuple):
 def fused_rope(value, k_buffer, v_buffer, cache_loc, k_scale=None, v_scale=None, **arguments):
     write = ropewalk.FusedSetKVBufferArg(value, k_buffer, v_buffer, k_scale, v_scale, cache_loc)
     ropewalk.apply_rope_with_cos_sin_cache_inplace(**arguments, fused_set_kv_buffer_arg=write)
+
+
+def normed(function):
+    def call(q_weight, k_weight, normalize_v=False, **arguments):
+        norm = ropewalk.QKNorm(q_weight, k_weight, 1e-5, 1.0, normalize_v)
+        return function(**arguments, qk_norm=norm)
+
+    return call
 
 
 def pair_attention(pages, v_pages, **arguments):
@@ -95,6 +104,8 @@ def sample_calls(dtype="float16", seed=0):
     states = {"out_a": q, "out_b": floats(TOKENS, 4, 64)}
     states |= {name: floats(TOKENS, 4, dtype="float32") for name in ("lse_a", "lse_b")}
     out = {"out": floats(TOKENS, 4, 64)}
+    weights = {"q_weight": v[0, 0].copy(), "k_weight": v[0, 1].copy()}
+    axes = np.stack([positions, positions[::-1], positions // 2])
 
     calls = {
         "apply_rope_pos_ids": (by_id | {"rope_scaling": YARN},),
@@ -107,6 +118,13 @@ def sample_calls(dtype="float16", seed=0):
         "apply_rope_with_cos_sin_cache_inplace": (by_table, ("query", "key")),
         "apply_rope_with_cos_sin_cache_inplace-fused": (
             by_table | buffers,
+            ("query", "key", "k_buffer", "v_buffer"),
+        ),
+        "apply_rope_pos_ids-normed": (
+            by_id | weights | {"pos_ids": axes, "rope_scaling": {"mrope_section": [8, 12, 12]}},
+        ),
+        "apply_rope_with_cos_sin_cache_inplace-normed": (
+            by_table | buffers | weights | {"positions": axes, "mrope": MROPE, "normalize_v": True},
             ("query", "key", "k_buffer", "v_buffer"),
         ),
         "ragged_attention": (ragged,),
@@ -143,6 +161,8 @@ def sample_calls(dtype="float16", seed=0):
     }
     wrappers = {
         "apply_rope_with_cos_sin_cache_inplace-fused": fused_rope,
+        "apply_rope_pos_ids-normed": normed(ropewalk.apply_rope_pos_ids),
+        "apply_rope_with_cos_sin_cache_inplace-normed": normed(fused_rope),
         "paged_attention-pair": pair_attention,
         "append_paged_kv-pair": pair_append,
     }

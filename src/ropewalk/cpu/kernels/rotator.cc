@@ -67,6 +67,15 @@ void Rotator::Read(const AngleTable& table, int64_t position) {
   });
 }
 
+void Rotator::Take(const Rotator& other, const Sections& sections, int axis) {
+  const int shift = rotation_.interleaved;
+  for (int i = 0; i < rotation_.dim / 2 << shift; ++i) {
+    if (sections.AxisOf(i >> shift) != axis) continue;
+    cos_[i] = other.cos_[i];
+    sin_[i] = other.sin_[i];
+  }
+}
+
 ROPEWALK_INLINE void Rotator::Set(int first_pair, Vec cos, Vec sin) {
   if (!rotation_.interleaved) {
     Store(cos_ + first_pair, cos);

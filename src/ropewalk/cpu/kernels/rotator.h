@@ -14,6 +14,8 @@ class Rotator {
 
   void Compute(int64_t position);
   void Read(const AngleTable& table, int64_t position);
+  // Takes from `other` the angles of the pairs that follow `axis`.
+  void Take(const Rotator& other, const Sections& sections, int axis);
 
   // Writes all `size` features. `target` may be `source`.
   template <class From, class To>

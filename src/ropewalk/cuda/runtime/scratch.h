@@ -14,6 +14,7 @@ namespace ropewalk::cuda {
 struct ScratchHeader {
   uint32_t scheduler[2];
   uint32_t combine[2];
+  float magnitude;  // of `turns`
   alignas(256) double turns[kMaxRotaryDim / 2];
 };
 
