@@ -130,6 +130,28 @@ def test_a_block_table_with_other_strides_is_refused(device):
         batch.run(block_table=batch.arguments["block_table"].T.contiguous().T)
 
 
+@pytest.mark.parametrize("stored", [FP8, E5M2])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_scales_of_each_head_undo_those_of_the_append(device, stored, compiled):
+    case = Case(((1, 90), (40, 40)), fp8=True, fp8_type=stored, head_scales=True, block_table=True)
+    batch = Batch(case, device)
+    arguments = batch.arguments
+    table = {n: arguments[n] for n in ("pages", "block_table", "kv_lens", "k_scale", "v_scale")}
+    _, *stored_rows = map(np.concatenate, zip(*batch.sequences, strict=True))
+    k, v = (
+        to_torch(x.astype(np.float32) * scale[:, None], device, "float16")
+        for x, scale in zip(stored_rows, case.scales, strict=True)
+    )
+    table["pages"].view(torch.uint8).fill_(0xFF)
+    starts = to_torch([0, 90, 130], device)
+
+    def step():
+        ropewalk.append_paged_kv(k, v, starts, **table)
+        return ropewalk.paged_attention(arguments["q"], arguments["q_indptr"], **table)
+
+    batch.check(torch.compile(step, fullgraph=True, backend="aot_eager")() if compiled else step())
+
+
 @pytest.mark.parametrize("value", [0, -1, np.nan])
 def test_the_cpu_checks_each_scale(value):
     with pytest.raises(ValueError, match=r"v_scales is .* expected a finite number above 0"):
