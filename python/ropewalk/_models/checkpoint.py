@@ -21,7 +21,7 @@ INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # What save_pretrained(variant="fp16") writes.
 _VARIANT = re.compile(r"model\.(\w+\.safetensors|safetensors\.index\.\w+\.json)")
-_BASE_MODEL_PREFIX = re.compile(r"^(transformer|model|gpt_neox)\.")
+_BASE_MODEL_PREFIX = re.compile(r"^((transformer|model|gpt_neox|language_model)\.)+")
 
 # Our modules under each family's names. Several names are joined along the outputs.
 _LLAMA_NAMES = {
@@ -29,6 +29,8 @@ _LLAMA_NAMES = {
     "attention_norm": "layers.{}.input_layernorm",
     "qkv": "layers.{}.self_attn.q_proj layers.{}.self_attn.k_proj layers.{}.self_attn.v_proj",
     "qk_norm": "layers.{}.self_attn.q_norm layers.{}.self_attn.k_norm",
+    "q_norm": "layers.{}.self_attn.q_norm",
+    "k_norm": "layers.{}.self_attn.k_norm",
     "output": "layers.{}.self_attn.o_proj",
     "mlp_norm": "layers.{}.post_attention_layernorm",
     "up": "layers.{}.mlp.gate_proj layers.{}.mlp.up_proj",
@@ -37,6 +39,12 @@ _LLAMA_NAMES = {
     "head": "lm_head",
 }
 _OTHER_NAMES = {
+    "gemma3_text": {
+        **_LLAMA_NAMES,
+        "output_norm": "layers.{}.post_attention_layernorm",
+        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+        "down_norm": "layers.{}.post_feedforward_layernorm",
+    },
     "gpt2": {
         "embedding": "wte",
         "positions": "wpe",

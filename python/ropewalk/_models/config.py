@@ -53,24 +53,29 @@ class DecoderConfig:
     norm_epsilon: float
     tied_embeddings: bool
     rope: Rope | None = None  # None: learned positions
+    sliding_rope: Rope | None = None  # None: as in the other layers
     rms_norm: bool = False  # else layer norm
+    norm_offset: float = 0.0  # added to the weights of each RMS norm
+    output_norms: bool = False  # on the results of attention and of the MLP
     norm_bias: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     gated_mlp: bool = False
-    qk_norm: bool = False
+    qk_norm: bool = False  # an RMS norm that heads share, or a layer norm for each head
     parallel_residual: bool = False  # attention and MLP both read the layer's input
     shared_norm: bool = False  # ... through the same norm
-    scale_by_head_dim: bool = True
+    embedding_scale: float = 1.0
+    score_scale: float | None = None  # None: 1 / sqrt(head_dim)
     scale_by_layer: bool = False
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
     window: int = 0
     sliding_layers: tuple[int, ...] = ()
     ignored_keys: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def sm_scale(self, layer: int) -> float:
-        scale = self.head_dim**-0.5 if self.scale_by_head_dim else 1.0
+        scale = self.score_scale or self.head_dim**-0.5
         return scale / (layer + 1) if self.scale_by_layer else scale
 
 
@@ -81,6 +86,8 @@ def read_config(path: Path) -> DecoderConfig:
 def parse_config(values: dict[str, Any], source: str = "config.json") -> DecoderConfig:
     settings = Settings(values, source)
     family = _family(settings)
+    if family == "gemma3":
+        settings = _text_part(settings)
     config = _FAMILIES[family][1](settings)
     _accept_restatements(settings, config)
     settings.finish(COMMON_KEYS)
@@ -89,9 +96,9 @@ def parse_config(values: dict[str, Any], source: str = "config.json") -> Decoder
             f"num_attention_heads ({config.num_heads}) must be a multiple of "
             f"num_key_value_heads ({config.num_kv_heads})"
         )
-    if config.head_dim % 8 or config.head_dim > 256:
+    if config.head_dim % 8 or config.head_dim > 512:
         raise settings.error(
-            f"the head size (head_dim) is {config.head_dim}, but must be a multiple of 8 up to 256"
+            f"the head size (head_dim) is {config.head_dim}, but must be a multiple of 8 up to 512"
         )
     return replace(config, ignored_keys=tuple(settings.ignored))
 
@@ -143,6 +150,24 @@ def _family(settings: Settings) -> str:
     return family
 
 
+def _text_part(settings: Settings) -> Settings:
+    """Of a model that also sees images, whose other settings concern only those."""
+    values = settings.get("text_config") or {}
+    if not isinstance(values, dict):
+        raise settings.error(f"text_config must be an object, not {values!r}")
+    if (kind := values.get("model_type")) not in (None, "gemma3_text"):
+        raise settings.error(f"text_config has model_type {kind!r}, expected gemma3_text")
+    tied = settings.flag("tie_word_embeddings", True)
+    for key in ("vision_config", "mm_tokens_per_image"):
+        settings.get(key)
+    settings.finish(COMMON_KEYS)
+    # The head is the outer model's, which caps no logits.
+    head = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+    text = settings.nested(values | head, "text_config")
+    text.get("model_type")
+    return text
+
+
 def _head_dim(settings: Settings, hidden_size: int, num_heads: int) -> int:
     if hidden_size % num_heads:
         raise settings.error(
@@ -177,7 +202,7 @@ def _gpt2(settings: Settings) -> DecoderConfig:
         qkv_bias=True,
         output_bias=True,
         mlp_bias=True,
-        scale_by_head_dim=settings.flag("scale_attn_weights", True),
+        score_scale=None if settings.flag("scale_attn_weights", True) else 1.0,
         scale_by_layer=settings.flag("scale_attn_by_inverse_layer_idx", False),
     )
 
@@ -188,7 +213,7 @@ def _rotary_family(
     *,
     context: int,
     epsilon: tuple[str, float] = ("rms_norm_eps", 1e-6),
-    activation: str = "silu",
+    activation: tuple[str, str] = ("hidden_act", "silu"),
     tied: bool = False,
     kv_heads: int | None = None,
     rope: Callable[[Settings, int, int], tuple[Rope, int]] = read_rope,
@@ -211,7 +236,7 @@ def _rotary_family(
         num_heads=num_heads,
         num_kv_heads=kv_heads,
         head_dim=head_dim,
-        activation=_activation(settings, "hidden_act", activation),
+        activation=_activation(settings, *activation),
         norm_epsilon=settings.positive(epsilon[0], default=epsilon[1]),
         tied_embeddings=settings.flag("tie_word_embeddings", tied),
         rope=rotation,
@@ -237,9 +262,11 @@ def _window(settings: Settings) -> int:
     )
 
 
-def _sliding(settings: Settings, config: DecoderConfig, window: int, first: int) -> DecoderConfig:
-    """Put the window on the layers that `layer_types` names, or else on those from `first` on."""
-    layers = tuple(range(first, config.num_layers))
+def _sliding(
+    settings: Settings, config: DecoderConfig, window: int, slides: Callable[[int], bool]
+) -> DecoderConfig:
+    """Put the window on the layers that `layer_types` names, or else where `slides` says."""
+    layers = tuple(filter(slides, range(config.num_layers)))
     if (kinds := settings.get("layer_types")) is not None:
         if not isinstance(kinds, list) or len(kinds) != config.num_layers:
             raise settings.error(f"layer_types must list {config.num_layers} layers")
@@ -251,7 +278,7 @@ def _sliding(settings: Settings, config: DecoderConfig, window: int, first: int)
             raise settings.error(
                 "layer_types has sliding layers, but sliding_window or use_sliding_window is off"
             )
-    if layers and 0 < window < config.context_length:
+    if layers and window and (window < config.context_length or config.sliding_rope):
         return replace(config, window=window, sliding_layers=layers)
     return config
 
@@ -259,17 +286,73 @@ def _sliding(settings: Settings, config: DecoderConfig, window: int, first: int)
 def _mistral(settings: Settings) -> DecoderConfig:
     config = _rotary_family(settings, "mistral", context=131072, kv_heads=8)
     config = replace(config, rms_norm=True, gated_mlp=True)
-    return _sliding(settings, config, _window(settings), first=0)
+    return _sliding(settings, config, _window(settings), lambda layer: True)
 
 
 def _qwen2(settings: Settings) -> DecoderConfig:
     config = _rotary_family(settings, "qwen2", context=32768, kv_heads=32)
-    config = replace(config, rms_norm=True, gated_mlp=True, qkv_bias=True)
+    return _qwen_windows(settings, replace(config, rms_norm=True, gated_mlp=True, qkv_bias=True))
+
+
+def _qwen3(settings: Settings) -> DecoderConfig:
+    settings.default(head_dim=128)
+    attention_bias = settings.flag("attention_bias", False)
+    config = replace(
+        _rotary_family(settings, "qwen3", context=32768, kv_heads=32),
+        rms_norm=True,
+        gated_mlp=True,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        qk_norm=True,
+    )
+    return _qwen_windows(settings, config)
+
+
+def _qwen_windows(settings: Settings, config: DecoderConfig) -> DecoderConfig:
     window = _window(settings)
     if not settings.flag("use_sliding_window", False):
         window = 0
     first = settings.size("max_window_layers", default=28, least=0)
-    return _sliding(settings, config, window, first)
+    return _sliding(settings, config, window, lambda layer: layer >= first)
+
+
+def _gemma3(settings: Settings) -> DecoderConfig:
+    if settings.flag("use_bidirectional_attention", False):
+        raise settings.error("not implemented: use_bidirectional_attention = true")
+    # The published files of the larger models leave out whatever has its default.
+    settings.default(vocab_size=262208, hidden_size=2304, intermediate_size=9216, head_dim=256)
+    settings.default(num_hidden_layers=26, num_attention_heads=8)
+    config = _rotary_family(
+        settings,
+        "gemma3_text",
+        context=131072,
+        activation=("hidden_activation", "gelu_pytorch_tanh"),
+        tied=True,
+        kv_heads=4,
+        rope=partial(read_rope, default_theta=1e6, layer_type="full_attention"),
+    )
+    sliding_rope, context = read_rope(
+        settings, config.head_dim, config.context_length, layer_type="sliding_attention"
+    )
+    attention_bias = settings.flag("attention_bias", False)
+    config = replace(
+        config,
+        context_length=min(context, config.context_length),
+        sliding_rope=sliding_rope,
+        rms_norm=True,
+        norm_offset=1.0,
+        output_norms=True,
+        gated_mlp=True,
+        qkv_bias=attention_bias,
+        output_bias=attention_bias,
+        qk_norm=True,
+        embedding_scale=config.hidden_size**0.5,
+        score_scale=settings.positive("query_pre_attn_scalar", default=256) ** -0.5,
+        logit_cap=settings.positive("final_logit_softcapping", default=0.0),
+    )
+    period = settings.size("sliding_window_pattern", default=6)
+    window = _window(settings) or config.context_length
+    return _sliding(settings, config, window, lambda layer: (layer + 1) % period > 0)
 
 
 def _gpt_neox(settings: Settings) -> DecoderConfig:
@@ -279,7 +362,7 @@ def _gpt_neox(settings: Settings) -> DecoderConfig:
         "gpt_neox",
         context=2048,
         epsilon=("layer_norm_eps", 1e-5),
-        activation="gelu",
+        activation=("hidden_act", "gelu"),
         rope=partial(read_rope, neox=True),
     )
     if config.head_dim * config.num_heads != config.hidden_size:
@@ -322,6 +405,9 @@ _FAMILIES: dict[str, tuple[str, Callable[[Settings], DecoderConfig]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
+    "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "gemma3_text": ("Gemma3ForCausalLM", _gemma3),
+    "gemma3": ("Gemma3ForConditionalGeneration", _gemma3),
     "gpt_neox": ("GPTNeoXForCausalLM", _gpt_neox),
     "cohere": ("CohereForCausalLM", _cohere),
 }

@@ -34,9 +34,9 @@ def parameter_specs(config: DecoderConfig) -> list[ParameterSpec]:
         if bias:
             specs.append(ParameterSpec(f"{name}.bias", (outputs,)))
 
-    def norm(name: str) -> None:
+    def norm(name: str, size: int = hidden) -> None:
         parts = ("weight",) if config.rms_norm else ("weight", "bias")
-        specs.extend(ParameterSpec(f"{name}.{part}", (hidden,)) for part in parts)
+        specs.extend(ParameterSpec(f"{name}.{part}", (size,)) for part in parts)
 
     linear("embedding", config.vocab_size, hidden)
     if config.rope is None:
@@ -45,13 +45,19 @@ def parameter_specs(config: DecoderConfig) -> list[ParameterSpec]:
     for layer in (f"layers.{index}" for index in range(config.num_layers)):
         norm(f"{layer}.attention_norm")
         linear(f"{layer}.qkv", (heads + config.num_kv_heads) * head_dim, hidden, config.qkv_bias)
-        if config.qk_norm:
+        if config.qk_norm and config.rms_norm:
+            norm(f"{layer}.q_norm", head_dim)
+            norm(f"{layer}.k_norm", head_dim)
+        elif config.qk_norm:
             specs.append(ParameterSpec(f"{layer}.qk_norm.weight", (heads, head_dim)))
         linear(f"{layer}.output", hidden, config.num_heads * head_dim, config.output_bias)
         if not config.shared_norm:
             norm(f"{layer}.mlp_norm")
         linear(f"{layer}.up", 2 * inner if config.gated_mlp else inner, hidden, config.mlp_bias)
         linear(f"{layer}.down", hidden, inner, config.mlp_bias)
+        if config.output_norms:
+            norm(f"{layer}.output_norm")
+            norm(f"{layer}.down_norm")
     norm("final_norm")
     if not config.tied_embeddings:
         linear("head", config.vocab_size, hidden)

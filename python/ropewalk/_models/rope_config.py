@@ -45,11 +45,17 @@ def read_rope(
     default_theta: float = 10000.0,
     neox: bool = False,
     interleaved: bool = False,
+    layer_type: str | None = None,
 ) -> tuple[Rope, int]:
-    """Return the rotation and the context length, which depends on the scaling."""
-    inner = _nested(settings)
+    """Return the rotation and the context length, which depends on the scaling.
+
+    `layer_type` is for a family whose sliding layers have a RoPE of their own.
+    """
+    inner = _nested(settings, layer_type)
     # As in transformers, the nested spelling wins over the flat one.
     flat_theta = ("rotary_emb_base", "rope_theta") if neox else ("rope_theta",)
+    if layer_type == "sliding_attention":
+        flat_theta = ("rope_local_base_freq",)
     theta = inner.positive(
         "rope_theta", default=settings.positive(*flat_theta, default=default_theta)
     )
@@ -78,11 +84,14 @@ def read_rope(
     return Rope(theta, rotary_dim, scaling, reorder_features=interleaved), context
 
 
-def _nested(settings: Settings) -> Settings:
+def _nested(settings: Settings, layer_type: str | None) -> Settings:
     merged: dict[str, Any] = {}
     names = []
     for name in ("rope_parameters", "rope_scaling"):
         values = settings.get(name)
+        if layer_type and isinstance(values, dict):
+            by_type = {"full_attention", "sliding_attention"} >= values.keys()
+            values = (values if by_type else {"full_attention": values}).get(layer_type)
         if values is None:
             continue
         if not isinstance(values, dict):

@@ -18,8 +18,8 @@ _INERT = re.compile(
     | is_llama_config | auto_map | transformers\.js_config | task_specific_params | custom_pipelines
     | pipeline_tag | library_name | languages? | tags | pad_vocab_size_multiple
     # tokenizers
-    | .*_token_ids? | (bos|eos|pad|unk|sep)_token | tokenizer_.* | chat_template | padding_side
-    | model_max_length | max_sequence_length | seq_length | n_ctx | type_vocab_size
+    | .*_token_(ids?|index) | (bos|eos|pad|unk|sep)_token | tokenizer_.* | chat_template
+    | padding_side | model_max_length | max_sequence_length | seq_length | n_ctx | type_vocab_size
     # what people and their tools note about a fine-tune
     | (.*_)?(authors?|comments?|description|licen[sc]e|notes?|remarks?|datasets?|metadata)(_.*)?
     | (.*_)?(created|trained|training|fine_?tun(e|ed|ing)|unsloth|wandb|neftune)(_.*)?
@@ -80,6 +80,10 @@ class Settings:
         inner = Settings(values, f"{self._source}: {name}")
         inner.ignored = self.ignored
         return inner
+
+    def default(self, **values: Any) -> None:
+        """Gives a value to each of these keys that has none."""
+        self._values = self._values | {k: v for k, v in values.items() if self.peek(k) is None}
 
     def mentions(self, key: str) -> bool:
         """Whether the key is there at all, if only as null."""

@@ -1,6 +1,8 @@
 """Reading config.json as people have it, and refusing what the decoder would get wrong."""
 
+import contextlib
 import json
+import re
 
 import pytest
 
@@ -18,8 +20,11 @@ LLAMA = {"model_type": "llama", **SHAPE}
 NEOX = {"model_type": "gpt_neox", **SHAPE}
 MISTRAL = {"model_type": "mistral", **SHAPE}
 QWEN2 = {"model_type": "qwen2", **SHAPE}
+QWEN3 = {"model_type": "qwen3", **SHAPE}
+GEMMA3 = {"model_type": "gemma3_text"}
 COHERE = {"model_type": "cohere", **SHAPE}
 GPT2 = {"model_type": "gpt2"}
+FAMILIES = [GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3, NEOX, COHERE]
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
 
@@ -52,6 +57,16 @@ def test_byte_order_marks_and_crlf(encoding, tmp_path):
             NEOX,
             {"rotary_pct": 0.5, "rotary_emb_base": 500},
             {"rope_parameters": {"partial_rotary_factor": 0.5, "rope_theta": 500.0}},
+        ),
+        (
+            GEMMA3,
+            {"rope_theta": 5e5, "rope_local_base_freq": 50, "rope_scaling": LINEAR},
+            {
+                "rope_parameters": {
+                    "full_attention": {**LINEAR, "rope_theta": 5e5},
+                    "sliding_attention": {"rope_theta": 50},
+                }
+            },
         ),
         (GPT2, {"n_layer": 2}, {"num_hidden_layers": 2.0}),
     ],
@@ -102,12 +117,38 @@ def test_an_unknown_key_of_the_rope_is_named_and_ignored():
     assert config.ignored_keys == ("attn_factor",)
 
 
-@pytest.mark.parametrize("values", [GPT2, LLAMA, MISTRAL, QWEN2, NEOX, COHERE], ids=str)
+@pytest.mark.parametrize("values", [*FAMILIES, {"model_type": "gemma3"}], ids=str)
 def test_defaults_are_those_of_transformers(values):
     import transformers
 
     written = json.loads(transformers.AutoConfig.for_model(**values).to_json_string(use_diff=False))
     assert parse_config(written) == parse_config(values)
+    assert parse_config(written).ignored_keys == ()
+
+
+@pytest.mark.parametrize("values", FAMILIES, ids=lambda values: values["model_type"])
+def test_no_key_that_transformers_reads_is_ignored(values, monkeypatch):
+    import torch
+    import transformers
+
+    small = SHAPE | {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 8}
+    if values.get("model_type") in ("mistral", "qwen2", "qwen3"):
+        small["num_key_value_heads"] = 8
+    config, read = transformers.AutoConfig.for_model(**values | small), set()
+    look_up = type(config).__getattribute__
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            type(config), "__getattribute__", lambda own, key: read.add(key) or look_up(own, key)
+        )
+        transformers.AutoModelForCausalLM.from_config(config).eval()(torch.tensor([[1, 2]]))
+    ignored = set()
+    for key in read - set(dir(transformers.PreTrainedConfig)):
+        with contextlib.suppress(UserError):
+            ignored.update(parse_config(values | {key: 3}).ignored_keys)
+    assert "vocab_size" in read
+    # These are looked up to no effect: for images, for nested models, and by Gemma 3.
+    unused = r"vision_.*|text_config|decoder|generator|output_.*|attn_logit_softcapping"
+    assert [key for key in ignored if not re.fullmatch(unused, key)] == []
 
 
 def test_a_yarn_mscale_of_zero_is_not_set():
@@ -178,6 +219,9 @@ def test_yarn_extends_the_context():
         ({**MISTRAL, "layer_types": ["full_attention"] * 3}, "layer_types"),
         ({**LLAMA, "is_causal": False}, "is_causal"),
         ({**QWEN2, "layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({**GEMMA3, "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "gemma3", "text_config": {"head_dim": 0}}, "text_config: head_dim"),
         ({**NEOX, "rotary_pct": 0.4}, "rotary_pct"),
         ({**GPT2, "add_cross_attention": True}, "add_cross_attention"),
         ({**GPT2, "n_embd": 768, "hidden_size": 512}, "contradicts"),

@@ -87,6 +87,24 @@ def test_sharded_bfloat16_weights_on_the_plainest_cpu(tmp_path):
     assert_matches(tmp_path, seeded_tokens(sum(STEPS)), STEPS, 5e-4, arch=arch)
 
 
+def test_the_text_part_of_a_gemma_3_that_sees_images(tmp_path):
+    import torch
+    import transformers
+
+    text = checkpoints.reference_model(checkpoints.save_seeded("gemma3", tmp_path / "text"))
+    vision = dict.fromkeys(["hidden_size", "intermediate_size", "image_size", "patch_size"], 12)
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=1
+    )
+    config.text_config.final_logit_softcapping = 0.5  # Only the text model applies it.
+    whole = transformers.Gemma3ForConditionalGeneration(config).requires_grad_(False)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    tokens = seeded_tokens(sum(STEPS))
+    ours = checkpoints.logits_in_steps(load(tmp_path / "whole"), tokens, STEPS)
+    np.testing.assert_allclose(ours, whole(torch.tensor([tokens])).logits[0], rtol=0, atol=5e-4)
+
+
 def test_longrope_does_not_follow_the_size_of_the_pool(tmp_path):
     model = load(checkpoints.save_seeded("llama-longrope", tmp_path))
     prompt = seeded_tokens(40)

@@ -35,6 +35,17 @@ _LONGROPE = {
     "short_factor": [1 + index / 4 for index in range(12)],
     "long_factor": [4.0 + index for index in range(12)],
 }
+_GEMMA3 = {
+    **_GQA,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 12,
+    "sliding_window_pattern": 2,
+    "rope_theta": 3e4,
+    "rope_local_base_freq": 200.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "final_logit_softcapping": 5.0,
+}
 
 # name: (model_type, settings)
 SEEDED = {
@@ -74,6 +85,8 @@ SEEDED = {
             "rope_parameters": _YARN,
         },
     ),
+    "qwen3": ("qwen3", {**_GQA, "head_dim": 32, "attention_bias": True, "rope_parameters": _YARN}),
+    "gemma3": ("gemma3_text", _GEMMA3),
     "neox-sequential": (
         "gpt_neox",
         {**_SHAPE, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5},
@@ -101,7 +114,7 @@ def save_seeded(name, folder, dtype="float32", **save_options):
     rng = np.random.default_rng(0)
     for key, parameter in model.named_parameters():
         is_gain = key.endswith("weight") and ("norm" in key or "ln_" in key)
-        values = rng.normal(float(is_gain), 0.15, parameter.shape)
+        values = rng.normal(float(is_gain and model_type != "gemma3_text"), 0.15, parameter.shape)
         parameter.data = torch.from_numpy(values).float()
     model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)
     save_byte_tokenizer(folder)

@@ -24,6 +24,8 @@ CASES = [
     (PYTHIA, "float16"),
     ("llama3", "bfloat16"),
     ("qwen2-yarn", "float32"),
+    ("qwen3", "float16"),
+    ("gemma3", "bfloat16"),
 ]
 PROMPT = (
     "A ropewalk is a long straight narrow lane, where strands are laid before being twisted. "

@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode
 
+from ropewalk import QKNorm
 from ropewalk._models.config import DecoderConfig
 from ropewalk._models.parameters import parameter_specs
 from ropewalk._models.target import Target
@@ -22,9 +23,21 @@ _ACTIVATIONS = {
 }
 
 
+class RMSNorm(nn.Module):
+    """Gemma stores its weights less 1."""
+
+    def __init__(self, config: DecoderConfig, size: int) -> None:
+        self.weight = nn.Parameter((size,))
+        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
+
+    def forward(self, x: nn.Tensor) -> nn.Tensor:
+        weight = self.weight + self.offset if self.offset else self.weight
+        return nn.op.rms_norm(x, weight, -1, self.epsilon)
+
+
 def _norm(config: DecoderConfig) -> nn.Module:
     if config.rms_norm:
-        return nn.RMSNorm(config.hidden_size, -1, config.norm_epsilon, bias=False)
+        return RMSNorm(config, config.hidden_size)
     return nn.LayerNorm(config.hidden_size, config.norm_epsilon)
 
 
@@ -56,18 +69,24 @@ class Layer(nn.Module):
         heads = config.num_heads + 2 * config.num_kv_heads
         self.attention_norm = _norm(config)
         self.qkv = Linear(hidden, heads * head_dim, config.qkv_bias)
-        self.qk_norm = HeadNorm(config) if config.qk_norm else None
+        self.q_norm = self.k_norm = self.qk_norm = None
+        if config.qk_norm and config.rms_norm:
+            self.q_norm, self.k_norm = RMSNorm(config, head_dim), RMSNorm(config, head_dim)
+        elif config.qk_norm:
+            self.qk_norm = HeadNorm(config)
         self.output = Linear(config.num_heads * head_dim, hidden, config.output_bias)
         self.mlp_norm = None if config.shared_norm else _norm(config)
         self.up = Linear(hidden, 2 * inner if config.gated_mlp else inner, config.mlp_bias)
         self.down = Linear(inner, hidden, config.mlp_bias)
+        self.output_norm = _norm(config) if config.output_norms else lambda x: x
+        self.down_norm = _norm(config) if config.output_norms else lambda x: x
 
     def forward(self, x: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
         normed = self.attention_norm(x)
-        attended = x + self.attention(normed, cache)
+        attended = x + self.output_norm(self.attention(normed, cache))
         if self.mlp_norm:
             normed = self.mlp_norm(x if self.config.parallel_residual else attended)
-        return attended + self.mlp(normed)
+        return attended + self.down_norm(self.mlp(normed))
 
     def attention(self, x: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
         config, tokens = self.config, x.shape[0]
@@ -76,8 +95,11 @@ class Layer(nn.Module):
         )
         if self.qk_norm:
             qkv = self.qk_norm(qkv)
-        scale = config.sm_scale(self.index)
-        out = cache.attention_with_fused_qkv(self.index, qkv, config.num_heads, sm_scale=scale)
+        options: dict[str, Any] = {"sm_scale": config.sm_scale(self.index)}
+        if self.q_norm and self.k_norm:  # The cache applies these in its RoPE kernel.
+            weights = self.q_norm.weight, self.k_norm.weight
+            options["qk_norm"] = QKNorm(*weights, config.norm_epsilon, config.norm_offset)
+        out = cache.attention_with_fused_qkv(self.index, qkv, config.num_heads, **options)
         return self.output(out.reshape(tokens, config.num_heads * config.head_dim))
 
     def mlp(self, x: nn.Tensor) -> nn.Tensor:
@@ -104,7 +126,10 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: nn.Tensor, rows: nn.Tensor, cache: PagedKVCache) -> nn.Tensor:
         """Runs one step's tokens, sequence after sequence, and gives the logits of `rows`."""
+        config = self.config
         x = self.embedding(tokens).astype(self.dtype)
+        if config.embedding_scale != 1:
+            x *= config.embedding_scale
         if self.positions:
             x += self.positions(cache.get_query_positions(tokens.shape[0])).astype(self.dtype)
         for layer in self.layers:
@@ -112,7 +137,9 @@ class Decoder(nn.Module):
         x = self.final_norm(nn.op.take(x, rows, axis=0))
         matrix = (self.head or self.embedding).weight.astype(self.dtype)
         logits = nn.op.matmul(x, nn.op.permute_dims(matrix), out_dtype="float32")
-        return logits if self.config.logit_scale == 1 else logits * self.config.logit_scale
+        if config.logit_cap:
+            logits = nn.op.tanh(logits / config.logit_cap) * config.logit_cap
+        return logits if config.logit_scale == 1 else logits * config.logit_scale
 
     def create_kv_cache(
         self,
@@ -123,6 +150,11 @@ class Decoder(nn.Module):
         support_sliding_window: Any,
     ) -> PagedKVCache:
         config, rope = self.config, self.config.rope
+        options = {}
+        if local := config.sliding_rope:
+            own = {"rope_theta": local.theta, "rope_scaling": local.scaling or None}
+            layers = range(config.num_layers)
+            options["layers"] = [own if layer in config.sliding_layers else {} for layer in layers]
         return self.make_cache(
             attn_kind=[
                 "mha_sliding" if layer in config.sliding_layers else "mha"
@@ -151,6 +183,7 @@ class Decoder(nn.Module):
             dtype=self.dtype,
             target=tvm.target.Target.current(allow_none=True),
             layer_sliding_window_size=config.window or 1024,
+            **options,
         )
 
     def export(self) -> tvm.IRModule:
