@@ -124,6 +124,10 @@ int64_t RotaryDim(const RopeSettings& settings, const ScalingDict& dict) {
     return static_cast<int64_t>(static_cast<double>(head) * Part(dict, key));
   }
   if (dict.Has("rotary_dim")) {
+    if (IsAmong(dict, families::kIgnoresRotaryDim)) {
+      dict.Wrong("rotary_dim",
+                 "partial_rotary_factor too, since transformers reads only that for this model");
+    }
     if (dict.Count("rotary_dim") <= head) return dict.Count("rotary_dim");
     dict.Wrong("rotary_dim", "at most the head size, " + std::to_string(head));
   }

@@ -274,13 +274,16 @@ def test_split_and_shared_attention(device, dtype, rope_mode, local):
         lengths = list(batch.values())
         shared = cache.attention_with_shared_kv(layer, *inputs, sm_scale=scale)
         checked.assert_close(shared, expected, lengths)
-        out, lse = cache.self_attention(layer, *inputs, sm_scale=scale)
-        new = checked.expected(layer, batch, lengths, q, scale, "new")
-        checked.assert_close(out, new, lengths, lse)
         out, lse = cache.cross_attention(layer, inputs[0], sm_scale=scale)
         keys = "all" if max(lengths) == 1 else "past"
         paged = checked.expected(layer, batch, lengths, q, scale, keys)
         checked.assert_close(out, paged, lengths, lse)
+        out, lse = cache.self_attention(layer, *inputs, sm_scale=scale)
+        new = checked.expected(layer, batch, lengths, q, scale, "new")
+        checked.assert_close(out, new, lengths, lse)
+        out, lse = cache.cross_attention(layer, inputs[0], sm_scale=scale)
+        past = checked.expected(layer, batch, lengths, q, scale, "past")
+        checked.assert_close(out, past, lengths, lse)
 
     checked.add(0, 2)
     batch = {0: 45}

@@ -176,7 +176,7 @@ def corruptions(call):
     for argument in sorted(set(call.names("i")) & set(BAD_CONTENTS)):
         for element, value in BAD_CONTENTS[argument]:
             array = call.arguments[argument].astype(np.int32 if abs(value) < 2**31 else np.int64)
-            array.flat[element] = value
+            (array if isinstance(element, tuple) else array.flat)[element] = value
             yield argument, call._replace(arguments=call.arguments | {argument: array})
 
 

@@ -89,7 +89,7 @@ def test_every_tensor_may_span_more_than_32_bits(device, huge):
     """Spreads the rows of one tensor at a time over the whole 8 GiB."""
     for name, call in CALLS.items():
         expected = call.results(device)
-        for argument in set(call.names("fV")) - {"sinks"}:
+        for argument in set(call.names("fV")) - {"sinks", "q_weight", "k_weight"}:  # one row
             arguments = call.on(device)
             dense = arguments[argument]
             memory = huge.view(dense.dtype)

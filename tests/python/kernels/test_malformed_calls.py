@@ -96,6 +96,8 @@ def is_served(rng, name, parameters, arguments):
 
 def cases():
     for name in registry.names():
+        if name == "ropewalk._replace_global":  # private, and a valid call changes the registry
+            continue
         yield pytest.param(name, "cpu", id=f"{name}-cpu")
         if name not in CPU_ONLY and any(p.shapes for p in registry.parameters(name)):
             marks = [pytest.mark.cuda, pytest.mark.sanitize]

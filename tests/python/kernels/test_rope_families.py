@@ -47,6 +47,7 @@ FIXES = {
 NO_TEXT_ROPE = {"blt", "llama4_vision_model", "molmo3"}
 REFUSED = {
     "deepseek_v4": "pass the dict of one layer",
+    "minimax_m3_vl_text": "expected partial_rotary_factor too",
     "mistral_large4_text": "expected one whose RoPE is supported",
     "nanochat": "expected one whose RoPE is supported",
 }
@@ -151,9 +152,8 @@ def test_every_arrangement_of_three_axes(families):
     assert {"qwen2_vl_text", "qwen3_vl_text", "glm4v_text", "ernie4_5_vl_moe_text"} <= set(served)
 
 
-FACTORS = TYPES["longrope"] | {
-    "long_factor": [1.5] * 32
-}  # Phi-MoE's code reads only the short ones
+# Phi-MoE's code reads only the short ones.
+FACTORS = TYPES["longrope"] | {"long_factor": [1.5] * 32}
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,8 @@ _SIZES = {
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "index_n_heads swa_num_attention_heads linear_num_value_heads linear_num_heads",
     2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k top_k_experts "
-    "num_experts_per_token num_global_key_value_heads swa_num_key_value_heads linear_num_key_heads depth "
-    "index_kpool attn_layer_period",
+    "num_experts_per_token num_global_key_value_heads swa_num_key_value_heads "
+    "linear_num_key_heads depth index_kpool attn_layer_period",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups n_shared_experts "
     "attn_layer_offset",
     6: "sliding_window attention_chunk_size local_attention index_topk",

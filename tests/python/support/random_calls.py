@@ -73,6 +73,9 @@ def plausible(rng, parameters, device, known):
     sizes |= {"B": batch, "N": 5 * batch, "M": sizes["T"], "P": 16, "S": 4, "L": 2, "H": 3}
     sizes |= {"Dv": rng.choice([sizes["D"], 8]), "head_size": sizes["D"]}
     sizes |= {"rotary_dim": 8, "max_position": 6, "slots": 7, "A": 3}
+    sizes |= {"Hk": rng.choice([1, sizes["Hkv"]]), "Hv": sizes["Hkv"]}
+    if rng.random() < 0.5:
+        known = known | {"k_scales": None, "v_scales": None}
     if names & {"norm", "gate", "logits", "heads_first"}:
         sizes, known = _layer_call(rng, names, sizes, known)
     if names & {"block_table", "spans"}:
@@ -128,9 +131,7 @@ def _layer_call(rng, names, sizes, known):
 
 def _attention_call(rng, sizes, known):
     """One of the two forms of a page table, and masks that fit the batch."""
-    sizes = sizes | {"W": 5, "R": 2, "Hk": rng.choice([1, sizes["Hkv"]]), "Hv": sizes["Hkv"]}
-    if rng.random() < 0.5:
-        known = known | {"k_scales": None, "v_scales": None}
+    sizes = sizes | {"W": 5, "R": 2}
     if "heads_first" in known:
         return sizes, known
     for axis, count in enumerate([sizes["B"], sizes["Hq"], sizes["T"], 20]):
