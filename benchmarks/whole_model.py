@@ -62,6 +62,9 @@ def compile_models(arguments: argparse.Namespace) -> None:
             plan = {"model": name, "config": values, "target": asdict(target)}
             (folder / "plan.json").write_text(json.dumps(plan))
             for contender in arguments.contenders:
+                if contender == "tvm" and config.qk_norm and config.rms_norm:
+                    print(f"{name}, {dtype}, tvm: left out, since its cache cannot norm q and k")
+                    continue
                 start = time.perf_counter()
                 compiled.build(contender, config, target, folder / f"{contender}.so")
                 print(f"{name}, {dtype}, {contender}: {time.perf_counter() - start:.1f} s")

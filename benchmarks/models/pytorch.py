@@ -14,6 +14,7 @@ from torch import Tensor
 
 import ropewalk
 from ropewalk._models.config import DecoderConfig
+from ropewalk._models.rope_config import Rope
 
 from .shapes import Step
 
@@ -45,6 +46,20 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
 
+def _norm_heads(qk: Tensor, weight: Tensor, rms: bool, eps: float) -> Tensor:
+    return (F.rms_norm if rms else F.layer_norm)(qk, qk.shape[-1:], eps=eps) * weight
+
+
+def _angles(rope: Rope, length: int, like: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """The arguments of `_rotate` for each position."""
+    interleaved = rope.scaling.get("rope_type") == "gptj"
+    scaling = None if interleaved else rope.scaling or None
+    table = ropewalk.cos_sin_cache(rope.rotary_dim, length, rope.theta, scaling)
+    cos, sin = torch.from_numpy(table).to(like)[:, None].chunk(2, -1)
+    join = partial(torch.stack, dim=-1 if interleaved else -2)
+    return join([cos, cos]).flatten(2), join([-sin, sin]).flatten(2), interleaved
+
+
 def _activate(x: Tensor, name: str, gated: bool) -> Tensor:
     if not gated:
         return _ACTIVATIONS[name](x)
@@ -64,27 +79,35 @@ class Decoder:
         history: Tensor,
         compiled: bool,
     ) -> None:
+        weights = {
+            name: weight + config.norm_offset if name.endswith("norm.weight") else weight
+            for name, weight in weights.items()
+        }
         self.config, self.weights, self.step = config, weights, step
         self.tokens = torch.tensor(tokens, device=history.device)
         torch._dynamo.config.recompile_limit = 1024
-        self.add_and_norm, self.fused_rotate, self.activate = (
+        self.add_and_norm, self.norm_heads, self.fused_rotate, self.activate = (
             torch.compile(function, dynamic=False) if compiled else function
-            for function in (_add_and_norm, _rotate, _activate)
+            for function in (_add_and_norm, _norm_heads, _rotate, _activate)
         )
         length, heads, kv_heads = step.past + step.new, config.num_heads, config.num_kv_heads
-        keys, values = history[:, heads:].chunk(2, 1)
-        if rope := config.rope:
-            self.interleaved = rope.scaling.get("rope_type") == "gptj"
-            scaling = None if self.interleaved else rope.scaling or None
-            table = ropewalk.cos_sin_cache(rope.rotary_dim, length, rope.theta, scaling)
-            cos, sin = torch.from_numpy(table).to(history)[:, None].chunk(2, -1)
-            join = partial(torch.stack, dim=-1 if self.interleaved else -2)
-            cos, sin = join([cos, cos]).flatten(2), join([-sin, sin]).flatten(2)
-            keys = _rotate(keys, cos[: step.past], sin[: step.past], self.interleaved)
-            self.cos, self.sin = cos[step.past :].clone(), sin[step.past :].clone()
         shape = (config.num_layers, 2, step.batch, kv_heads, length, config.head_dim)
         self.caches = history.new_empty(shape)
-        self.caches[..., : step.past, :] = torch.stack([keys, values]).transpose(1, 2)[:, None]
+        tables = [
+            rope and _angles(rope, length, history) for rope in (config.rope, config.sliding_rope)
+        ]
+        self.angles = []
+        for index, cache in enumerate(self.caches):
+            keys, values = history[:, heads:].chunk(2, 1)
+            if table := tables[index in config.sliding_layers] or tables[0]:
+                cos, sin, interleaved = table
+                keys = _rotate(keys, cos[: step.past], sin[: step.past], interleaved)
+                self.angles.append((cos[step.past :], sin[step.past :], interleaved))
+            cache[..., : step.past, :] = torch.stack([keys, values]).transpose(1, 2)[:, None]
+            if config.qk_norm and config.rms_norm:
+                q, k = (weights[f"layers.{index}.{x}_norm.weight"] for x in "qk")
+                both = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
+                weights[f"layers.{index}.qk_norm.weight"] = both
         self.window = None
         if config.sliding_layers and 1 < step.new > config.window:
             band = torch.ones(length, length, dtype=torch.bool, device=history.device)
@@ -93,12 +116,16 @@ class Decoder:
     def logits(self) -> Tensor:
         config, weights = self.config, self.weights
         x, update = weights["embedding.weight"][self.tokens], None
+        if config.embedding_scale != 1:
+            x = x * config.embedding_scale
         if not config.rope:
             x = x + weights["positions.weight"][self.step.past :][: self.step.new]
         for index in range(config.num_layers):
             layer = f"layers.{index}"
             x, normed = self._norm(f"{layer}.attention_norm", x, update)
             attended = self._linear(f"{layer}.output", self._attention(index, normed))
+            if config.output_norms:
+                _, attended = self._norm(f"{layer}.output_norm", attended, None)
             if not config.parallel_residual:
                 x, normed = self._norm(f"{layer}.mlp_norm", x, attended)
             elif not config.shared_norm:
@@ -106,10 +133,14 @@ class Decoder:
             up = self._linear(f"{layer}.up", normed)
             hidden = self.activate(up, config.activation, config.gated_mlp)
             update = self._linear(f"{layer}.down", hidden)
+            if config.output_norms:
+                _, update = self._norm(f"{layer}.down_norm", update, None)
             if config.parallel_residual:
                 update = update + attended
         _, last = self._norm("final_norm", x[:, -1], update[:, -1])
         logits = self._linear("embedding" if config.tied_embeddings else "head", last)
+        if config.logit_cap:
+            logits = (logits / config.logit_cap).tanh() * config.logit_cap
         return logits if config.logit_scale == 1 else logits * config.logit_scale
 
     def _attention(self, index: int, x: Tensor) -> Tensor:
@@ -118,10 +149,10 @@ class Decoder:
         qkv = self._linear(f"layers.{index}.qkv", x).unflatten(-1, (-1, config.head_dim))
         qk = qkv[:, :, :both]
         if config.qk_norm:
-            qk = F.layer_norm(qk, [config.head_dim], eps=config.norm_epsilon)
-            qk = qk * self.weights[f"layers.{index}.qk_norm.weight"]
+            weight = self.weights[f"layers.{index}.qk_norm.weight"]
+            qk = self.norm_heads(qk, weight, config.rms_norm, config.norm_epsilon)
         if config.rope:
-            qk = self.fused_rotate(qk, self.cos, self.sin, self.interleaved)
+            qk = self.fused_rotate(qk, *self.angles[index])
         qk, (keys, values) = qk.transpose(1, 2), self.caches[index]
         keys[:, :, past:], values[:, :, past:] = qk[:, heads:], qkv[:, :, both:].transpose(1, 2)
         mask = None

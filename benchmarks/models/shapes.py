@@ -75,7 +75,7 @@ def seeded_weights(config: DecoderConfig, dtype: torch.dtype, device: str) -> di
     torch.manual_seed(0)
     weights = {}
     for spec in parameter_specs(config):
-        mean = float(spec.name.endswith("norm.weight"))
+        mean = 1 - config.norm_offset if spec.name.endswith("norm.weight") else 0.0
         deviation = spec.shape[1] ** -0.5 if spec.is_matrix else 0.1
         values = torch.empty(spec.shape, dtype=dtype, device=device)
         weights[spec.name] = values.normal_(mean, deviation)

@@ -85,7 +85,9 @@ def test_cpp_program(gpt2, tmp_path):
     assert list(map(int, output.split())) == checkpoints.reference_greedy(model, prompt, 16)
 
 
-@pytest.mark.parametrize("name", ["qwen2-yarn", "command-r-plus", "gpt2-inverse-layer"])
+@pytest.mark.parametrize(
+    "name", ["qwen2-yarn", "qwen3", "gemma3", "command-r-plus", "gpt2-inverse-layer"]
+)
 def test_whole_model_benchmark_agrees_with_its_pytorch_baseline(name, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.whole_model import main
