@@ -77,7 +77,7 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
         if (
             operand.node.dtype != dtype
             or not isinstance(width, int)
-            or width not in range(8, 257, 8)
+            or width not in range(8, 513, 8)
         ):
             return None
     # The root is the [B, H, S, D] result under these axes.
