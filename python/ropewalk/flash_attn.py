@@ -145,7 +145,8 @@ def flash_attn_with_kvcache(
         lengths = lengths + k.shape[1]
         k, v = aligned(k), aligned(v)
         # A call without rows checks the other arguments before the cache is written.
-        _attend(dense_attention, q[:, :0], k, v, heads_first=False, **options | {"kv_starts": None})
+        checked: dict[str, Any] = options | {"kv_starts": None}
+        _attend(dense_attention, q[:, :0], k, v, heads_first=False, **checked)
         new = k.flatten(0, 1), v.flatten(0, 1)
         own = torch.arange(batch, **indices)[:, None] if table is None else table
         append_paged_kv(*new, even_indptr(k.shape[1]), pages, block_table=own, kv_lens=lengths)

@@ -13,10 +13,10 @@ namespace ropewalk::adapter {
 
 struct Arguments {
   TVMFFIAny values[kMaxParameters];  // None for those that the call left out
-  Layout layouts[kMaxParameters];  // set for tensor parameters only
-  int32_t sizes[kMaxNames];        // -1 for a name that only absent tensors show
-  ops::Device device;              // of the tensors, with TVM's current stream
-  bool in_place;                   // some output is identical to an input that it may be
+  Layout layouts[kMaxParameters];    // set for tensor parameters only
+  int32_t sizes[kMaxNames];          // -1 for a name that only absent tensors show
+  ops::Device device;                // of the tensors, with TVM's current stream
+  bool in_place;                     // some output is identical to an input that it may be
 };
 
 // Throws a TypeError or ValueError that names the function and the argument.

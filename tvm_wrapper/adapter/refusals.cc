@@ -97,8 +97,8 @@ void Refusal::Count(size_t count) const {
   const std::string least =
       signature.num_required < signature.num_parameters ? Join(signature.num_required, " to ") : "";
   Raise("TypeError", signature.function,
-        Join("got ", count, " arguments, expected ", least, signature.num_parameters, " (",
-             names, ")"));
+        Join("got ", count, " arguments, expected ", least, signature.num_parameters, " (", names,
+             ")"));
 }
 
 void Refusal::Type() const {
