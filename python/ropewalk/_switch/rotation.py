@@ -37,7 +37,8 @@ def rotation_of(
         return np.stack([x.numpy()[:, 0].astype(float) for x in outputs[:2]])
 
     identity = np.eye(head_dim)
-    mixes = rotated(identity, _POSITIONS[-1])[0] * (1 - identity) != 0
+    # Slow pairs need a far position to show, where a GPU's fast sine rounds the others to no turn.
+    mixes = np.any([rotated(identity, at)[0] * (1 - identity) for at in _POSITIONS], axis=0)
     dim = int(mixes.any(axis=0).sum()) // 2 * 2
     interleaved = dim > 2 and mixes[0, 1]
     features = np.arange(dim)

@@ -71,6 +71,21 @@ def test_sixteen_bits_suffice_to_measure_a_long_context(device, dtype):
     np.testing.assert_allclose(measured, expected, rtol=2e-5)
 
 
+def test_a_kernel_built_with_fast_math_is_measured():
+    """A GPU's fast sine first rounds the angle to float32 turns, so large angles vanish."""
+    frequencies, _ = reference.frequencies(128, 5e5, None)
+
+    def split_rotary(qkv, positions, q, k, v, apply):
+        turns = np.float32(np.outer(positions.numpy(), frequencies) / (2 * np.pi)) % 1
+        first, second = np.split(qkv.numpy()[:, 0], 2, axis=1)
+        pairs = (first + 1j * second) * np.exp(2j * np.pi * turns)
+        for out in (q, k):
+            out.copyfrom(np.hstack([pairs.real, pairs.imag]).astype("float16")[:, None])
+
+    found = rotation_of(split_rotary, tvm.runtime.empty((1,), "float16"), 1, 1, 128, 5e5, 1.0)
+    assert (found["rotary_dim"], found["rope_scaling"]) == (128, None)
+
+
 def test_what_cannot_be_served_keeps_its_kernels_and_says_why(device, caplog):
     yarn = stock_models.creation_arguments(device, rope_scaling=YARN)
     factors = tvm.runtime.tensor(np.ones(16, "float32"), tvm.device(device))
