@@ -152,6 +152,8 @@ class Decoder:
         self.undo()
         graph = torch.cuda.CUDAGraph()
         with self.cache.step(list(range(batch)), [new] * batch):
-            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            # The VM still holds its last result, so it may allocate another.
+            stream = torch.cuda.current_stream()
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
                 launch()
             yield lambda: (graph.replay(), chosen.tolist())
