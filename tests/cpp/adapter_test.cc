@@ -161,7 +161,7 @@ TEST(FormulasAreSolvedAndProductsBecomeTwoAxes) {
   CHECK(seen.hq == 3 && seen.hkv == 2 && seen.b == 4);
   CHECK(seen.k.rank == 3 && seen.k.dtype == DType::kFloat8E4M3);
   CHECK(seen.k.strides[0] == 40 && seen.k.strides[1] == 8 && seen.k.strides[2] == 1);
-  CHECK(seen.indptr.is_int64 && seen.indptr.stride == 2 && seen.indptr.size == 5);
+  CHECK(seen.indptr.is_int64 && seen.indptr.byte_stride == 16 && seen.indptr.size == 5);
   CHECK(seen.last_row.data == memory[3] + 8 && seen.last_row.size == 4);
 }
 

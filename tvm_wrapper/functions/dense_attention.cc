@@ -20,7 +20,9 @@ constexpr adapter::Signature kDense(
 
 Indices From(Indices indices, int32_t first) {
   if (!indices) return indices;
-  return {indices.Address(first), indices.stride, indices.size - first, indices.is_int64};
+  indices.data = indices.Address(first);
+  indices.size -= first;
+  return indices;
 }
 
 class Batch {

@@ -57,9 +57,33 @@ ROPEWALK_INLINE int32_t OwnKey(const Sequence& sequence, int row) {
   return sequence.keys.size - sequence.queries.size + row;
 }
 
+// What causality and a window leave to the row whose own key is `own`.
+ROPEWALK_INLINE KeyRange RangeAround(const Mask& mask, const Sequence& sequence, int32_t own,
+                                     int32_t window) {
+  const int32_t size = sequence.keys.size;
+  const int32_t end = mask.causal ? Clamp(own + 1 + mask.lookahead, 0, size) : size;
+  return {window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
+}
+
+// On a GPU each jump over code may miss the instruction cache, so the rare masks share one branch.
+ROPEWALK_INLINE bool IsPlain(const Mask& mask) {
+  return __builtin_expect(!(mask.by_position | !!mask.row_windows | mask.chunk | mask.num_spans),
+                          1);
+}
+
+ROPEWALK_INLINE KeyRange PlainRowRange(const Mask& mask, const Sequence& sequence, int row) {
+  return RangeAround(mask, sequence, OwnKey(sequence, row), mask.window);
+}
+
 // Whatever the spans hold, a later row's range neither begins nor ends before an earlier one's.
-ROPEWALK_INLINE KeyRange WithSpansAndChunk(const Mask& mask, const Sequence& sequence, int32_t own,
-                                           KeyRange range) {
+ROPEWALK_INLINE KeyRange AnyRowRange(const AttentionParams& p, const Sequence& sequence, int row) {
+  const Mask& mask = p.mask;
+  int32_t own = OwnKey(sequence, row);
+  if (mask.by_position) {
+    const int64_t distance = QueryPosition(p, sequence, row) - FirstKeyPosition(p, sequence);
+    own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
+  }
+  KeyRange range = RangeAround(mask, sequence, own, WindowOf(p, sequence, row));
   const int32_t gap = sequence.keys.gap, first = sequence.index * mask.spans_stride;
   ROPEWALK_NO_UNROLL
   for (int i = first; i < first + 2 * mask.num_spans; i += 2) {
@@ -75,25 +99,18 @@ ROPEWALK_INLINE KeyRange WithSpansAndChunk(const Mask& mask, const Sequence& seq
 
 // The keys that the mask leaves to a row, but for a tree and a bias.
 ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequence, int row) {
-  const int32_t size = sequence.keys.size;
-  int32_t own = OwnKey(sequence, row);
-  if (p.mask.by_position) {
-    const int64_t distance = QueryPosition(p, sequence, row) - FirstKeyPosition(p, sequence);
-    own = static_cast<int32_t>(Clamp<int64_t>(distance, -1, kMaxCount));
-  }
-  const int32_t end = p.mask.causal ? Clamp(own + 1 + p.mask.lookahead, 0, size) : size;
-  const int32_t window = WindowOf(p, sequence, row);
-  const KeyRange range{window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
-  if (__builtin_expect((p.mask.chunk | p.mask.num_spans) == 0, true)) return range;
-  return WithSpansAndChunk(p.mask, sequence, own, range);
+  return IsPlain(p.mask) ? PlainRowRange(p.mask, sequence, row) : AnyRowRange(p, sequence, row);
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.
 ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Sequence& sequence, int first,
                                    int last) {
+  const Mask& mask = p.mask;
+  if (IsPlain(mask) & !mask.tree_indptr)
+    return {PlainRowRange(mask, sequence, first).begin, PlainRowRange(mask, sequence, last).end};
   // Positions need not rise, as in a tree.
-  if (p.mask.by_position || p.mask.tree_indptr) return {0, sequence.keys.size};
-  return {RowRange(p, sequence, first).begin, RowRange(p, sequence, last).end};
+  if (mask.by_position || mask.tree_indptr) return {0, sequence.keys.size};
+  return {AnyRowRange(p, sequence, first).begin, AnyRowRange(p, sequence, last).end};
 }
 
 // The nodes of a sequence's tree, as a span of `tree_enter`; empty without a tree.

@@ -11,13 +11,20 @@ namespace ropewalk {
 // A vector of int32 or int64.
 struct Indices {
   const void* data = nullptr;
-  int64_t stride = 1;
+  int64_t byte_stride = 0;  // so that an address takes few instructions
   int32_t size = 0;
   bool is_int64 = false;
 
+  Indices() = default;
+  ROPEWALK_INLINE Indices(const void* data, int64_t stride, int32_t size, bool is_int64 = false)
+      : data(data),
+        byte_stride(static_cast<uint64_t>(stride) * (is_int64 ? 8 : 4)),
+        size(size),
+        is_int64(is_int64) {}
+
   ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
   ROPEWALK_INLINE const void* Address(int64_t i) const {
-    return static_cast<const char*>(data) + i * (stride * (is_int64 ? 8 : 4));
+    return static_cast<const char*>(data) + i * byte_stride;
   }
   // The low 32 bits, in one load for either width: enough for a value that is then clamped.
   ROPEWALK_INLINE int32_t Low(int64_t i) const {
@@ -25,8 +32,7 @@ struct Indices {
     return *static_cast<const Word*>(Address(i));
   }
   ROPEWALK_INLINE int64_t operator[](int64_t i) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[i * stride]
-                    : static_cast<const int32_t*>(data)[i * stride];
+    return is_int64 ? *static_cast<const int64_t*>(Address(i)) : Low(i);
   }
 };
 

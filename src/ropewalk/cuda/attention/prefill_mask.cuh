@@ -13,9 +13,14 @@ class RowMask {
  public:
   // `row` counts from the work tile's first.
   __device__ __forceinline__ void Begin(const AttentionJob& job, const WorkTile& work, int row) {
+    const int tokens[2] = {TokenOf(job, work, row, 0), TokenOf(job, work, row, 1)};
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      ranges_[i] = RowRange(job.params, work.sequence, TokenOf(job, work, row, i));
+      ranges_[i] = PlainRowRange(job.params.mask, work.sequence, tokens[i]);
+    if (!IsPlain(job.params.mask)) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) ranges_[i] = AnyRowRange(job.params, work.sequence, tokens[i]);
+    }
     clear_ = SeenByAllLanes(
         job.params, work.sequence,
         {max(ranges_[0].begin, ranges_[1].begin), min(ranges_[0].end, ranges_[1].end)});
@@ -82,7 +87,7 @@ class RowMask {
     visible[0] = visible[1] = 0;
 #pragma unroll 1
     for (int token = __shfl_sync(kAllLanes, tokens[0], 0); token <= last_token; ++token) {
-      const KeyRange range = RowRange(job.params, work.sequence, token);
+      const KeyRange range = AnyRowRange(job.params, work.sequence, token);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         const int key = first_key + 32 * step + Lane();

@@ -225,12 +225,14 @@ __device__ __forceinline__ RowResult FinishRow(const AttentionJob& job, Softmax 
                                                HeadOf head_of) {
   float factor = job.params.v_scale;
   float scale_log2 = job.scores.scale_log2;
-  if (__builtin_expect(static_cast<bool>(job.params.v_scales), false))
-    factor *= job.params.v_scales[job.group.Quotient(head_of())];
-  if (__builtin_expect(job.params.sinks != nullptr, false)) {
-    row.row_max = __fmul_rn(row.row_max, scale_log2);
-    scale_log2 = 1.0f;
-    factor *= row.Merge({__fmul_rn(job.params.sinks[head_of()], kLog2E), 1.0f}, scale_log2).own;
+  if (__builtin_expect(!!job.params.v_scales | !!job.params.sinks, false)) {
+    const int head = head_of();
+    factor *= job.params.v_scales[job.group.Quotient(head)];
+    if (job.params.sinks) {
+      row.row_max = __fmul_rn(row.row_max, scale_log2);
+      scale_log2 = 1.0f;
+      factor *= row.Merge({__fmul_rn(job.params.sinks[head], kLog2E), 1.0f}, scale_log2).own;
+    }
   }
   return {row.sum == 0.0f ? 0.0f : factor * ptx::Reciprocal(row.sum), row.Lse(scale_log2)};
 }

@@ -28,7 +28,8 @@ inline constexpr int kWorkerThreads = kThreads + 32;
 template <class Shape>
 inline constexpr int kMaxWorkers = Shape::kWide ? 1 : 2;  // in a thread block
 
-template <class Shape>
+// The code for a bias spills, so narrow heads also have an instance without it.
+template <class Shape, bool kMayBias>
 __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
     DecodeKernel(const __grid_constant__ DecodeJob launch) {
   extern __shared__ __align__(1024) char decode_shared[];
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
   if (is_producer) {
     Produce(worker, launch.pages);
   } else {
-    Consume<Shape, !Shape::kFp8 && !Shape::kWide, true>(worker);
+    Consume<Shape, !Shape::kFp8 && !Shape::kWide, kMayBias>(worker);
   }
   EndAttention(launch.job);
 }
@@ -70,8 +71,9 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   const int stages = stages_of(bounds.has_long_splits ? workers : most_workers);
   const int64_t most_blocks = bounds.splits + job.params.num_sequences - 1;
   const auto blocks = static_cast<int>(Min<int64_t>(gpu.multiprocessors, most_blocks));
-  const Kernel kernel(DecodeKernel<Shape>, stream, workers * kWorkerThreads,
-                      workers * (Shape::Bytes(stages) + sizeof(Signals)));
+  const Kernel kernel(
+      job.params.bias ? DecodeKernel<Shape, true> : DecodeKernel<Shape, Shape::kWide>, stream,
+      workers * kWorkerThreads, workers * (Shape::Bytes(stages) + sizeof(Signals)));
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers)});
   const DecodeJob launch{
       UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Descriptors(job)
