@@ -34,6 +34,7 @@ class _RangeMask(Tensor):
     keywords: dict[str, Any]
     build: Callable[[], Tensor]
 
+    # PyTorch has no public name for this, which sends every operator to __torch_dispatch__.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @cached_property

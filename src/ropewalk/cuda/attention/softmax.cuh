@@ -1,6 +1,6 @@
 // Online softmax (Milakov and Gimelshein), as FlashAttention uses it. A row keeps a running maximum
-// and a running sum, takes its keys a tile at a time, and rescales its output when the maximum
-// rises. Two such states merge, which is all that a split-KV combine needs.
+// and sum, and rescales its output when the maximum rises; in prefill, only once a weight would
+// pass 2^8. Two such states merge, which is all that a split-KV combine needs.
 #pragma once
 
 #include <cmath>

@@ -51,9 +51,9 @@ class RowNorm {
         float values[kNormWidth];
 #pragma unroll
         for (int i = 0; i < kNormWidth; ++i) {
-          const float unit = __fmul_rn(static_cast<float>(x[row][i]) - means_[row], scales_[row]);
-          const float value =
-              __fmaf_rn(unit, static_cast<float>(weight[i]) + offset, static_cast<float>(bias[i]));
+          const float normed = __fmul_rn(static_cast<float>(x[row][i]) - means_[row], scales_[row]);
+          const float value = __fmaf_rn(normed, static_cast<float>(weight[i]) + offset,
+                                        static_cast<float>(bias[i]));
           values[i] = feature < features_ ? value : 0.0f;
         }
         write(row, feature, values);

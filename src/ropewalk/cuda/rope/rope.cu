@@ -1,4 +1,6 @@
-// Norms, rotates, copies and stores new tokens in one pass.
+// Rotary position embedding (RoFormer), fused with the cache write. A thread finds the angles of a
+// few pairs of one token, and rotates them in several heads. The norm of q and k and the rarer
+// options take general_kernel.cuh.
 #include <bit>
 #include <optional>
 
