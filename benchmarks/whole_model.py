@@ -62,7 +62,7 @@ def compile_models(arguments: argparse.Namespace) -> None:
             plan = {"model": name, "config": values, "target": asdict(target)}
             (folder / "plan.json").write_text(json.dumps(plan))
             for contender in arguments.contenders:
-                if contender == "tvm" and config.qk_norm and config.rms_norm:
+                if contender == "tvm" and config.rms_qk_norm:
                     print(f"{name}, {dtype}, tvm: left out, since its cache cannot norm q and k")
                     continue
                 start = time.perf_counter()

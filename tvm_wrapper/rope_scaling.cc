@@ -82,8 +82,8 @@ LongRopeScaling ReadLongRope(const ScalingDict& dict, std::span<const float> fac
 Scaling ReadScaling(const ScalingDict& dict, std::span<const float> longrope_factors) {
   const std::string type = dict.Type();
   const bool is_dynamic = type == "dynamic" || type == "xdrope";
-  if (dict.PositiveOr("alpha", 0) != 0 && !is_dynamic)
-    dict.Wrong("alpha", "it only with the type dynamic");
+  const double alpha = dict.PositiveOr("alpha", 0);
+  if (alpha != 0 && !is_dynamic) dict.Wrong("alpha", "it only with the type dynamic");
   // The first Phi-3 configs call it yarn.
   if (type == "longrope" || type == "su" || (type == "yarn" && dict.Has("long_factor")))
     return ReadLongRope(dict, longrope_factors);
@@ -97,7 +97,7 @@ Scaling ReadScaling(const ScalingDict& dict, std::span<const float> longrope_fac
     return ProportionalScaling{dict.OptionalPositive("factor").value_or(1),
                                Part(dict, "partial_rotary_factor")};
   }
-  if (dict.PositiveOr("alpha", 0) != 0) return AlphaScaling{dict.Positive("alpha")};
+  if (alpha != 0) return AlphaScaling{alpha};
   if (is_dynamic)
     return DynamicScaling{dict.Positive("factor"), dict.Length(kLength, kTrainedLength)};
   if (type == "llama3" || type == "llama4") return ReadBands(dict);

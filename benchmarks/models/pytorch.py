@@ -104,7 +104,7 @@ class Decoder:
                 keys = _rotate(keys, cos[: step.past], sin[: step.past], interleaved)
                 self.angles.append((cos[step.past :], sin[step.past :], interleaved))
             cache[..., : step.past, :] = torch.stack([keys, values]).transpose(1, 2)[:, None]
-            if config.qk_norm and config.rms_norm:
+            if config.rms_qk_norm:
                 q, k = (weights[f"layers.{index}.{x}_norm.weight"] for x in "qk")
                 both = torch.cat([q.expand(heads, -1), k.expand(kv_heads, -1)])
                 weights[f"layers.{index}.qk_norm.weight"] = both

@@ -74,6 +74,11 @@ class DecoderConfig:
     sliding_layers: tuple[int, ...] = ()
     ignored_keys: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
+    @property
+    def rms_qk_norm(self) -> bool:
+        """The kind of `qk_norm` that the cache applies in its RoPE kernel."""
+        return self.qk_norm and self.rms_norm
+
     def sm_scale(self, layer: int) -> float:
         scale = self.score_scale or self.head_dim**-0.5
         return scale / (layer + 1) if self.scale_by_layer else scale

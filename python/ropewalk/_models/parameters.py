@@ -45,7 +45,7 @@ def parameter_specs(config: DecoderConfig) -> list[ParameterSpec]:
     for layer in (f"layers.{index}" for index in range(config.num_layers)):
         norm(f"{layer}.attention_norm")
         linear(f"{layer}.qkv", (heads + config.num_kv_heads) * head_dim, hidden, config.qkv_bias)
-        if config.qk_norm and config.rms_norm:
+        if config.rms_qk_norm:
             norm(f"{layer}.q_norm", head_dim)
             norm(f"{layer}.k_norm", head_dim)
         elif config.qk_norm:

@@ -169,8 +169,7 @@ class PagedKVCache(kv_cache.PagedKVCache):
                 subject = f"relax.PagedKVCache.{name}"
                 q_weight, k_weight, eps, offset, with_v = norm_arguments(subject, qk_norm, True)
                 inputs += [_as_type(q_weight, qkv.dtype), _as_type(k_weight, qkv.dtype)]
-                inputs += [float(eps), float(offset)]
-                inputs.append(int(with_v))
+                inputs += [float(eps), float(offset), int(with_v)]
                 name = "attention_with_qk_norm"
             return _attend(self, name, layer_id, sm_scale, inputs, (num_qo_heads, qkv.shape[-1]))[0]
         return _stock_attention(self, layer_id, qkv, num_qo_heads, sm_scale)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from arrays import to_float64
 from ropewalk.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 OPTIONS = [
@@ -32,10 +33,6 @@ def ints(values, like):
     return torch.tensor(values, dtype=torch.int32, device=like.device)
 
 
-def wide(x):
-    return x.cpu().double().numpy()
-
-
 def with_slopes(options, draw):
     shape = options.get("alibi_slopes")
     return options | ({"alibi_slopes": draw(*shape).float().abs()} if shape else {})
@@ -49,7 +46,7 @@ def expected(q, k, v, sequence, causal=False, window_size=(-1, -1), **options):
         scores = cap * np.tanh(scores / cap)
     ahead = np.arange(len(k)) - (np.arange(len(q))[:, None] + len(k) - len(q))
     if (slopes := options.get("alibi_slopes")) is not None:
-        scores -= wide(slopes.expand(3, -1)[sequence])[:, None, None] * abs(ahead)
+        scores -= to_float64(slopes.expand(3, -1)[sequence])[:, None, None] * abs(ahead)
     left, right = (np.inf if side < 0 else side for side in window_size)
     weights = np.exp(scores) * ((-left <= ahead) & (ahead <= (0 if causal else right)))
     total = weights.sum(axis=2)
@@ -58,10 +55,10 @@ def expected(q, k, v, sequence, causal=False, window_size=(-1, -1), **options):
 
 
 def assert_attends(out, lse, q, k, v, sequence, options):
-    q, k, v = (x if isinstance(x, np.ndarray) else wide(x) for x in (q, k, v))
+    q, k, v = map(to_float64, (q, k, v))
     right_out, right_lse = expected(q, k, v, sequence, **options)
-    np.testing.assert_allclose(wide(out), right_out, rtol=0, atol=4e-3)
-    np.testing.assert_allclose(wide(lse), right_lse, rtol=0, atol=4e-3)
+    np.testing.assert_allclose(to_float64(out), right_out, rtol=0, atol=4e-3)
+    np.testing.assert_allclose(to_float64(lse), right_lse, rtol=0, atol=4e-3)
 
 
 @every_option
@@ -94,13 +91,14 @@ def test_sequences_end_to_end(options, paged, draw):
 
 
 def rotated(x, cos, sin, interleaved):
-    pairs, result = cos.shape[1], wide(x)
+    pairs, result = cos.shape[1], to_float64(x)
     first, second = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
         if interleaved
         else (slice(pairs), slice(pairs, 2 * pairs))
     )
-    turned = (result[..., first] + 1j * result[..., second]) * (wide(cos) + 1j * wide(sin))[:, None]
+    turns = to_float64(cos) + 1j * to_float64(sin)
+    turned = (result[..., first] + 1j * result[..., second]) * turns[:, None]
     result[..., first], result[..., second] = turned.real, turned.imag
     return torch.from_numpy(result).to(x)
 

@@ -235,7 +235,7 @@ def test_fp8_rounds_every_value_to_the_nearest(device, dtype):
 def test_zero_tokens_is_a_no_op(device, name):
     call = CALLS[name]
     per_token = {"q", "k", "query", "key", "value", "pos_ids", "positions", "cache_loc"}
-    empty = {n: call.arguments[n][:0] for n in per_token & set(call.names("ifV"))}
+    empty = {n: call.arguments[n][:0] for n in per_token & set(call.names("fV"))}
     empty |= {n: call.arguments[n][..., :0] for n in per_token & set(call.names("i"))}
     if "indptr" in call.arguments:
         empty["indptr"] = call.arguments["indptr"] * 0

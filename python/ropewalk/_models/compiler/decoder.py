@@ -70,7 +70,7 @@ class Layer(nn.Module):
         self.attention_norm = _norm(config)
         self.qkv = Linear(hidden, heads * head_dim, config.qkv_bias)
         self.q_norm = self.k_norm = self.qk_norm = None
-        if config.qk_norm and config.rms_norm:
+        if config.rms_qk_norm:
             self.q_norm, self.k_norm = RMSNorm(config, head_dim), RMSNorm(config, head_dim)
         elif config.qk_norm:
             self.qk_norm = HeadNorm(config)
