@@ -1,4 +1,4 @@
-"""Time ropewalk beside the read floor, FlashInfer, cuDNN and TVM's stock kernels."""
+"""Check ropewalk on this machine's GPU, and time it beside the peers that are there."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import re
 import shlex
 import sys
 import time
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import tvm
 
-from . import render, tables, timing
+from . import contenders, peer_downloads, render, tables, timing
+from .peers import flashinfer
 from .rows import LAYERS, Catalog, Row
-from .targets import GROUPS
+from .targets import GROUPS, PEERS, worst_of_sweep
 from .timing import OURS
-
-PEERS = ("floor", "flashinfer", "cudnn", "tvm")
 
 
 def pattern(text: str) -> re.Pattern[str]:
@@ -39,6 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--groups", nargs="+", choices=GROUPS, default=GROUPS, metavar="G", help="of %(choices)s")
     add("--rows", type=pattern, default="", help="only rows whose 'GROUP NAME' matches this")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    add("--sweep", type=int, metavar="COUNT", help="run this many random rows instead")
+    add("--seed", type=int, default=0, help="of the sweep (default: %(default)s)")
     add("--layers", type=int, default=LAYERS, help="layers of a cache (default: %(default)s)")
     add("--no-chart", action="store_true", help="leave the chart to benchmarks.gpu.render")
     add("--list", action="store_true", help="name the rows and run nothing")
@@ -47,6 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.layers < 1:
         parser.error(f"--layers is {args.layers}, expected at least 1")
+    if args.sweep is not None and args.sweep < 1:
+        parser.error(f"--sweep is {args.sweep}, expected at least 1")
     if args.dry_run or args.list:
         args.device, args.peers = torch.device("cpu"), []
     elif torch.cuda.is_available():
@@ -63,11 +67,15 @@ def start_run(args: argparse.Namespace) -> dict[str, Any]:
     if args.device.type == "cuda":
         device = torch.cuda.get_device_name()
         versions |= {"CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
-    if "flashinfer" in args.peers and importlib.util.find_spec("flashinfer"):
+    if contenders.runs_hopper_kernels(args.device):
+        versions |= {"FA3 and FlashMLA of vLLM": peer_downloads.VLLM, "FA4": peer_downloads.FA4}
+    if "flashinfer" in args.peers and flashinfer.installed():
         versions["FlashInfer"] = importlib.metadata.version("flashinfer-python")
     command = shlex.join(["python", "-m", "benchmarks.gpu", *sys.argv[1:]])
     command = re.sub(r" --out[ =]\S+", "", command)
-    return {"device": device, "versions": versions, "command": command, "rows": [], "faults": {}}
+    if path := os.environ.get("ROPEWALK_CUDA_PATH"):
+        command = f"ROPEWALK_CUDA_PATH={path} {command}"
+    return {"device": device, "versions": versions, "command": command, "rows": [], "faults": []}
 
 
 def save(run: dict[str, Any], path: Path) -> None:
@@ -97,15 +105,40 @@ def measure_row(row: Row, args: argparse.Namespace, faults: dict[str, str]) -> d
     return record
 
 
-def restart_without(
-    lost: timing.DeviceLostError, row: Row, run: dict[str, Any], path: Path
-) -> None:
-    """Only a new process can use the GPU again. It spares the group the kernel that faulted."""
-    faults = run["faults"].setdefault(row.group, {})
-    faults[lost.contender] = f"it faulted in the row {row.name}: {lost}"
+def faulted(row: Row, faults: list[dict[str, str]]) -> dict[str, str]:
+    """Whom to leave out, and why: one fault costs a contender that row, and two cost the group."""
+    in_group = [fault for fault in faults if fault["group"] == row.group]
+    counts = Counter(fault["contender"] for fault in in_group)
+    return {
+        fault["contender"]: f"it faulted in the row {fault['row']}: {fault['reason']}"
+        for fault in in_group
+        if fault["row"] == row.name or counts[fault["contender"]] > 1
+    }
+
+
+def resume_in_new_process(run: dict[str, Any], path: Path) -> NoReturn:
     save(run, path)
-    print(f"{row.group} {row.name}: {lost.contender} faulted, restarting: {lost}", flush=True)
     os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--resume"])
+
+
+def run_row(row: Row, args: argparse.Namespace, run: dict[str, Any], path: Path) -> None:
+    if row.group == "portable" and contenders.runs_hopper_kernels(args.device):
+        os.environ["ROPEWALK_CUDA_PATH"] = "sm80"  # the library reads it once
+        resume_in_new_process(run, path)
+    if args.device.type == "cuda":
+        # Neither TVM's caches nor a new graph can draw on what PyTorch's pools hold.
+        memory = torch.cuda.get_device_properties(args.device).total_memory
+        new_group = run["rows"] and run["rows"][-1]["group"] != row.group
+        if new_group or torch.cuda.memory_reserved() > memory / 4:
+            torch.cuda.empty_cache()
+    try:
+        run["rows"].append(measure_row(row, args, faulted(row, run["faults"])))
+    except timing.DeviceLostError as lost:
+        fault = {"group": row.group, "row": row.name, "contender": lost.contender}
+        run["faults"].append(fault | {"reason": str(lost)})
+        print(f"{row.group} {row.name}: {lost.contender} faulted, restarting: {lost}", flush=True)
+        resume_in_new_process(run, path)
+    save(run, path)
 
 
 def main() -> int:
@@ -114,7 +147,8 @@ def main() -> int:
     run = json.loads(path.read_text()) if args.resume and path.exists() else start_run(args)
     done = {(row["group"], row["name"]) for row in run["rows"]}
     told: set[tuple[str, str]] = set()
-    for row in Catalog(args.device, args.dry_run, args.layers).rows():
+    catalog = Catalog(args.device, args.dry_run, args.layers)
+    for row in catalog.sweep(args.seed, args.sweep) if args.sweep else catalog.rows():
         label = f"{row.group} {row.name}"
         if row.group not in args.groups or not args.rows.search(label):
             continue
@@ -123,14 +157,8 @@ def main() -> int:
         if args.list or (row.group, row.name) in done:
             continue
         args.out.mkdir(parents=True, exist_ok=True)
-        if run["rows"] and run["rows"][-1]["group"] != row.group:
-            torch.cuda.empty_cache()  # TVM's caches do not draw on PyTorch's pool
-        try:
-            record = measure_row(row, args, run["faults"].get(row.group, {}))
-        except timing.DeviceLostError as lost:
-            restart_without(lost, row, run, path)
-        run["rows"].append(record)
-        save(run, path)
+        run_row(row, args, run, path)
+        record = run["rows"][-1]
         print(tables.line(record), flush=True)
         for name, reason in tables.problems(record):
             if (name, reason) not in told:
@@ -140,7 +168,10 @@ def main() -> int:
         return 0
     if not run["rows"]:
         sys.exit("no row was selected; --list names them")
-    with_chart = not (args.dry_run or args.no_chart) and importlib.util.find_spec("matplotlib")
+    if worst := worst_of_sweep(run["rows"]):
+        print("", "The worst rows:", *map(tables.line, worst), sep="\n")
+    without_chart = args.dry_run or args.no_chart or args.sweep
+    with_chart = not without_chart and importlib.util.find_spec("matplotlib")
     render.render([path], args.out / "tables.md", args.out / "chart.svg" if with_chart else None)
     print(f"{sum(row['seconds'] for row in run['rows']):.0f} s in rows; results in {args.out}")
     ours = [r for row in run["rows"] for name, r in row["results"].items() if name in OURS]

@@ -28,6 +28,13 @@ class Attention:
     causal: bool = True
     window: int | None = None
     fp8: bool = False
+    soft_cap: float | None = None
+    page_size: int = PAGE_SIZE
+    tree: bool = False  # the rows of a sequence are a binary tree, not a chain
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(set(self.queries)) == len(set(self.keys)) == 1
 
     @property
     def is_decode(self) -> bool:
@@ -54,6 +61,19 @@ class Attention:
         return round(2 * pairs * self.heads.qo * (self.heads.size + self.value_size))
 
 
+def tree_parent(node: int) -> int:
+    """In a binary tree that is numbered by levels; -1 for the root."""
+    return (node - 1) // 2
+
+
+def _ancestors(nodes: int) -> torch.Tensor:
+    """Which nodes each node sees, itself among them."""
+    sees = torch.eye(nodes, dtype=torch.bool)
+    for node in range(1, nodes):
+        sees[node] |= sees[tree_parent(node)]
+    return sees
+
+
 class Inputs:
     """The tensors of one problem, which all of its contenders share."""
 
@@ -65,11 +85,12 @@ class Inputs:
         self.q = self._random(sum(problem.queries), heads.qo, heads.size)
         self.out = self.q.new_empty(len(self.q), heads.qo, problem.value_size)
         self.q_indptr = self.indptr(problem.queries)
-        self.copies = copies_for_cold_cache(problem.kv_bytes, device) if problem.is_decode else 1
         if problem.layout == "ragged":
+            self.copies = 1  # a prompt's keys come straight from their projection
             self.k, self.v = (self._random(sum(problem.keys), heads.kv, heads.size) for _ in "kv")
             self.kv_indptr = self.indptr(problem.keys)
         else:
+            self.copies = copies_for_cold_cache(problem.kv_bytes, device)
             self._fill_pages()
         self._rows, self._expected = self._reference()
 
@@ -88,6 +109,25 @@ class Inputs:
             run, self.copies, lambda: self.out.fill_(math.nan), lambda: self.error(self.out)
         )
 
+    def returning(self, run: Callable[[int], torch.Tensor]) -> Kernel:
+        """The contender whose `run` returns its result, with the rows in the order of `self.q`."""
+        latest = self.out
+
+        def keep(i: int) -> None:
+            nonlocal latest
+            latest = run(i)
+
+        def error() -> float:
+            return self.error(latest.reshape(self.out.shape))
+
+        return Kernel(keep, self.copies, lambda: latest.fill_(math.nan), error)
+
+    def copies_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return [tensor, *(tensor.clone() for _ in range(self.copies - 1))]
+
+    def block_table(self) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(self._page_ids), batch_first=True)
+
     def keys_and_values(self, sequence: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One sequence's keys and values, each [keys, Hkv, size]."""
         problem = self.problem
@@ -95,7 +135,7 @@ class Inputs:
         if problem.layout == "ragged":
             start = sum(problem.keys[:sequence])
             return self.k[start : start + length], self.v[start : start + length]
-        ids = self.page_indices.split(self.page_counts)[sequence].long()
+        ids = self._page_ids[sequence].long()
         if problem.layout == "mla":
             rows = self.pages[0][ids].flatten(0, 1)[:length, None]
             return rows, rows[..., :MLA_VALUE_SIZE]
@@ -112,18 +152,20 @@ class Inputs:
 
     def _fill_pages(self) -> None:
         problem, heads = self.problem, self.problem.heads
-        self.page_counts = [math.ceil(keys / PAGE_SIZE) for keys in problem.keys]
-        count = sum(self.page_counts)
-        self.page_indptr = self.indptr(self.page_counts)
+        page_size = problem.page_size
+        page_counts = [math.ceil(keys / page_size) for keys in problem.keys]
+        count = sum(page_counts)
+        self.page_indptr = self.indptr(page_counts)
         self.page_indices = torch.randperm(count, dtype=torch.int32).to(self.device)
-        self.last_page_len = self.ints((keys - 1) % PAGE_SIZE + 1 for keys in problem.keys)
+        self._page_ids = self.page_indices.split(page_counts)
+        self.last_page_len = self.ints((keys - 1) % page_size + 1 for keys in problem.keys)
         if problem.layout == "mla":
-            pool = self._random(count, PAGE_SIZE, heads.size)
+            pool = self._random(count, page_size, heads.size)
         else:
-            pool = self._random(count, 2, heads.kv, PAGE_SIZE, heads.size)
+            pool = self._random(count, 2, heads.kv, page_size, heads.size)
         if problem.fp8:
             pool = pool.div_(FP8_SCALE).to(torch.float8_e4m3fn)
-        self.pages = [pool, *(pool.clone() for _ in range(self.copies - 1))]
+        self.pages = self.copies_of(pool)
 
     def _reference(self) -> tuple[list[int], torch.Tensor]:
         problem = self.problem
@@ -135,8 +177,11 @@ class Inputs:
             own_key = self.ints(keys - queries + row for row in chosen)[:, None]
             age = own_key - torch.arange(keys, device=self.device)
             visible = (age >= (0 if problem.causal else -keys)) & (age < (problem.window or keys))
+            if problem.tree:
+                visible[:, keys - queries :] = _ancestors(queries)[chosen].to(self.device)
             chosen = [sum(problem.queries[:sequence]) + row for row in chosen]
             k, v = self.keys_and_values(sequence)
-            expected.append(reference.attention(self.q[chosen], k, v, visible, self.scale))
+            q = self.q[chosen]
+            expected.append(reference.attention(q, k, v, visible, self.scale, problem.soft_cap))
             rows += chosen
         return rows, torch.cat(expected)

@@ -19,7 +19,7 @@ from .shapes import PAGE_SIZE
 from .timing import synchronize
 
 NARROW = {"num_layers": 1, "num_qo_heads": 1, "num_kv_heads": 1, "head_dim": 8}
-GEMMA_3_4B = {
+GEMMA_3_4B: dict[str, Any] = {
     "num_layers": 34,
     "num_qo_heads": 8,
     "num_kv_heads": 4,
@@ -30,7 +30,7 @@ GEMMA_3_4B = {
 
 def _create(device: torch.device, sizes: tuple[int, int, int], **shape: Any) -> ropewalk.KVCache:
     names = "max_batch_size", "max_total_seq_len", "prefill_chunk_size"
-    settings = dict(zip(names, sizes, strict=True)) | shape
+    settings: dict[str, Any] = dict(zip(names, sizes, strict=True)) | shape
     return ropewalk.KVCache.create(device=device.type, rope_mode="normal", **settings)
 
 
@@ -48,7 +48,7 @@ def _ones(device: torch.device, *shape: int) -> torch.Tensor:
     return torch.ones(shape, dtype=torch.float16, device=device)
 
 
-def most_launches(device: torch.device, windows: dict[str, int]) -> float:
+def most_launches(device: torch.device, windows: dict[str, Any]) -> float:
     """The nodes of a graph of one layer: the most over decode, prefill, mixed and tree steps."""
     cache, counts = FilledCache(History((3000, 700, 0), 1, **windows), device), []
     steps = [({0: 1, 1: 1}, None), ({2: 512}, None), ({0: 512}, None), ({0: 1, 1: 300}, None)]
@@ -59,7 +59,7 @@ def most_launches(device: torch.device, windows: dict[str, int]) -> float:
         handle, nodes = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
         if error := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(nodes)):
             raise RuntimeError(f"cuGraphGetNodes gave the error {error}")
-        counts.append(nodes.value)
+        counts.append(nodes.value - 1)  # one is the ordinary kernel before the layer
     return max(counts)
 
 
@@ -98,7 +98,7 @@ def fork_growth(device: torch.device, few: int, many: int, length: int) -> float
     return seconds[1] / seconds[0]
 
 
-def _allocated(device: torch.device) -> int:
+def allocated(device: torch.device) -> int:
     gc.collect()
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -108,19 +108,19 @@ def _allocated(device: torch.device) -> int:
 
 def mib_beside_pages(device: torch.device, sizes: tuple[int, int, int]) -> float:
     shape = {"num_qo_heads": HEADS.qo, "num_kv_heads": HEADS.kv, "head_dim": HEADS.size}
-    before = _allocated(device)
+    before = allocated(device)
     cache = _create(device, sizes, num_layers=1, **shape)
     pages = cache.free_pages * PAGE_SIZE * HEADS.kv * HEADS.size * 4
-    return (_allocated(device) - before - pages) / 2**20
+    return (allocated(device) - before - pages) / 2**20
 
 
 def share_with_freed_pages(device: torch.device, length: int, chunk: int) -> float:
     """The memory of a Gemma-3-shaped cache that takes one sequence, over that without freeing."""
     qkv, sizes = _ones(device, chunk, 16, 256), []
     for frees in (False, True):
-        before = _allocated(device)
+        before = allocated(device)
         cache = _create(device, (1, length, chunk), free_sliding_pages=frees, **GEMMA_3_4B)
-        sizes.append(max(_allocated(device) - before, 1))
+        sizes.append(max(allocated(device) - before, 1))
         if frees:
             _fill(cache, 0, length, qkv, GEMMA_3_4B["num_layers"])
         del cache

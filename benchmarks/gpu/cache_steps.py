@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import threading
 import time
@@ -21,7 +20,7 @@ import ropewalk
 from . import reference
 from .peers import stock
 from .shapes import LLAMA, PAGE_SIZE
-from .timing import Step, synchronize
+from .timing import Step, ordinary_kernel, synchronize
 
 HEADS = LLAMA
 QKV_HEADS = (HEADS.qo, HEADS.kv, HEADS.kv)
@@ -78,16 +77,19 @@ class FilledCache:
         layers = self._layers(qkv, out)
 
         @functools.cache
-        def capture() -> None:
+        def capture(graph: torch.cuda.CUDAGraph) -> None:
             with torch.cuda.graph(graph), tvm_ffi.use_torch_stream():
                 layers()
 
-        def replay() -> None:
-            capture()
-            graph.replay()
+        def run_layers() -> None:
+            if graph is None:
+                layers()
+            else:
+                capture(graph)
+                graph.replay()
 
         def run() -> float:
-            micros = self._forward(new, layers if graph is None else replay, parents)
+            micros = self._forward(new, run_layers, parents)
             if parents is not None:
                 commit = builtin("attention_kv_cache_commit_accepted_token_tree_nodes")
                 commit(self.raw, Shape(tuple(new)), Shape((-1,) * len(new)))
@@ -100,7 +102,7 @@ class FilledCache:
             sequences, counts = list(new), list(new.values())
             parts = zip(sequences, qkv.split(counts), out.split(counts), strict=True)
             chosen = reference.sample(len(new), 3)
-            errors = [self._error(*part, parents) for i, part in enumerate(parts) if i in chosen]
+            errors = [self._error(*part) for i, part in enumerate(parts) if i in chosen]
             return max(errors) if out.isfinite().all() else math.inf
 
         return Step(run, error)
@@ -154,6 +156,7 @@ class FilledCache:
 
         def run() -> None:
             for layer in range(layers):
+                ordinary_kernel(self.device)
                 attend(cache, layer, SCALE, source, target)
 
         return run
@@ -176,38 +179,18 @@ class FilledCache:
         synchronize(self.device)
         return (time.perf_counter() - start) * 1e6 / self.history.layers
 
-    def _error(
-        self, sequence: int, qkv: torch.Tensor, out: torch.Tensor, parents: Sequence[int] | None
-    ) -> float:
+    def _error(self, sequence: int, qkv: torch.Tensor, out: torch.Tensor) -> float:
+        """Of a step without trees."""
         history, past = self.history, self._past(sequence)
         if history.sequence_window:
             past = past[-history.sequence_window :]
-        paths: list[list[int]] = []  # the new tokens that each new token sees
-        for node, parent in enumerate(range(-1, len(qkv) - 1) if parents is None else parents):
-            paths.append([*paths[parent], node] if parent >= 0 else [node])
         rows = reference.sample(len(qkv), 8)
-        visible = torch.zeros(len(rows), len(past) + len(qkv), dtype=torch.bool)
-        for i, row in enumerate(rows):
-            visible[i, : len(past)] = True
-            visible[i, [len(past) + node for node in paths[row]]] = True
-        new_positions = torch.tensor([len(past) + len(path) - 1 for path in paths])
-        positions = torch.cat([torch.arange(len(past)), new_positions])
-        if history.layer_window:
-            visible &= new_positions[rows, None] - positions < history.layer_window
+        positions = torch.arange(len(past) + len(qkv))
+        new_positions = positions[len(past) :]
+        age = new_positions[rows, None] - positions
+        visible = (age >= 0) & (age < (history.layer_window or len(positions)))
         q = reference.rope(qkv[rows, : HEADS.qo], new_positions[rows].to(self.device))
         k, v = torch.cat([past[:, HEADS.qo :], qkv[:, HEADS.qo :]]).chunk(2, 1)
         k = reference.rope(k, positions.to(self.device))
         expected = reference.attention(q, k, v, visible.to(self.device), SCALE)
         return reference.worst_error(out, rows, expected)
-
-
-def scratch_mib(batch: int, tokens: int, device: torch.device) -> float:
-    """The scratch that ropewalk holds after prefills, a decode and a mixed step of this size."""
-    even = History((tokens // batch,) * batch, layers=1)
-    skewed = History((tokens // 2, *(tokens // 2 // (batch - 1),) * (batch - 1)), layers=1)
-    decodes = dict.fromkeys(range(batch), 1)
-    for history in (even, skewed):
-        cache = FilledCache(history, device)
-        for new in (decodes, decodes | {0: min(2048, tokens // batch)}):
-            cache.step(new).run()
-    return json.loads(tvm.get_global_func("ropewalk.info")())["cuda"]["scratch_bytes"] / 2**20

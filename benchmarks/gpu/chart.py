@@ -12,7 +12,10 @@ from .targets import Row, best
 
 SERIES = {
     "ropewalk": ("ropewalk", "#0b5cad"),
-    "flashinfer": ("FlashInfer, best back end", "#e69f00"),
+    "fa2": ("FlashAttention-2", "#8c6d31"),
+    "fa3": ("FlashAttention-3", "#e69f00"),
+    "fa4": ("FlashAttention-4", "#cc79a7"),
+    "flashinfer": ("FlashInfer", "#56b4e9"),
     "cudnn": ("cuDNN", "#56a886"),
     "tvm": ("TVM stock", "#9a9a9a"),
 }
@@ -22,8 +25,7 @@ PREFILL_ROWS = ("1 x 512", "16 x 512", "1 x 2k", "1 x 8k", "512 over 8k", "2k ov
 
 def _panel(axes: Any, rows: list[Row], work: str, digits: int) -> None:
     def rate(row: Row, family: str) -> float | None:
-        unpaged = family == "cudnn" and row["group"] == "paged-prefill"
-        found = None if unpaged else best(row, family)
+        found = best(row, family)
         return None if found is None else row["work"][work] / found[0] / 1e6
 
     for place, row in enumerate(rows):
@@ -64,9 +66,9 @@ def draw(rows: list[Row], device: str, path: Path) -> None:
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
     figure.legend(
-        legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False
+        legend.values(), legend.keys(), loc="outside lower center", ncols=6, frameon=False
     )
-    figure.suptitle(f"{device}, fp16, 32/8 heads of 128")
+    figure.suptitle(f"{device}, bf16, 32/8 heads of 128")
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "ropewalk"}):
         figure.savefig(path, dpi=150, metadata={"Date": None} if path.suffix == ".svg" else None)

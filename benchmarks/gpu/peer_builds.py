@@ -1,4 +1,4 @@
-"""Build the read floor and TVM's stock kernels for Hopper, with nvcc and TVM's compiler."""
+"""Put the peers into one folder. It takes nvcc, TVM's compiler and PyPI, but no GPU."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from .shapes import ALL_HEADS, LLAMA, PAGE_SIZE, Heads
+from . import peer_downloads
+from .shapes import LLAMA, PAGE_SIZE, STOCK_HEADS, Heads
 
-ARCH = "sm_90"
+HOPPER = "sm_90"
 
 
 def default_folder() -> Path:
@@ -23,7 +24,7 @@ def floor_library(folder: Path) -> Path:
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         source = Path(__file__).with_name("read_floor.cu")
-        flags = ["-O3", f"-arch={ARCH}", "-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"]
+        flags = ["-O3", "-arch=all-major", "-shared", "-Xcompiler=-fPIC", "-Xlinker=-s"]
         subprocess.run(["nvcc", *flags, source, "-o", library], check=True)
     return library
 
@@ -32,13 +33,13 @@ def stock_path(folder: Path, heads: Heads) -> Path:
     return folder / f"tvm_{heads.qo}_{heads.kv}_{heads.size}_{heads.dtype}.so"
 
 
-def build_stock(folder: Path, heads: Heads) -> None:
+def build_stock(folder: Path, heads: Heads, arch: str) -> None:
     """Export the kernels, and beside them their CUDA source as machine code."""
     import tvm
     from tvm.relax.frontend.nn.llm import kv_cache as stock
     from tvm.s_tir import dlight
 
-    target = tvm.target.Target({"kind": "cuda", "arch": ARCH}, host="llvm")
+    target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
     qo, kv, size, dtype = heads.qo, heads.kv, heads.size, heads.dtype
     kernels = {
         "decode": stock._attention_decode(kv, qo, size, dtype, False, {}, target),
@@ -56,25 +57,31 @@ def build_stock(folder: Path, heads: Heads) -> None:
     with target:
         scheduled = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule(named))
         module = tvm.tirx.build(scheduled, target=target)
-    folder.mkdir(parents=True, exist_ok=True)
     library = stock_path(folder, heads)
     source = library.with_suffix(".cu")
     source.write_text(module.imports[0].inspect_source())
-    flags = ["--fatbin", "-O3", "--use_fast_math", "-w", f"-gencode=arch=compute_90,code={ARCH}"]
+    gencode = f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
+    flags = ["--fatbin", "-O3", "--use_fast_math", "-w", gencode]
     subprocess.run(["nvcc", *flags, source, "-o", library.with_suffix(".fatbin")], check=True)
     source.unlink()
     module.export_library(str(library))
 
 
-def build_all(folder: Path) -> None:
+def build_all(folder: Path, arch: str = HOPPER) -> None:
+    """What the folder already holds is kept."""
     floor_library(folder)
-    for heads in ALL_HEADS:
+    for heads in STOCK_HEADS:
         if not stock_path(folder, heads).exists():
             print(f"compiling TVM's kernels for {heads.label}", flush=True)
-            build_stock(folder, heads)
+            build_stock(folder, heads, arch)
+    if arch == HOPPER:
+        peer_downloads.from_vllm(folder)
+        peer_downloads.build_fa4(folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=default_folder())
-    build_all(parser.parse_args().folder)
+    parser.add_argument("--arch", default=HOPPER, help="of the GPU (default: %(default)s)")
+    args = parser.parse_args()
+    build_all(args.folder, args.arch)

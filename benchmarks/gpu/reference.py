@@ -15,12 +15,19 @@ def sample(count: int, most: int) -> list[int]:
 
 
 def attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scale: float
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor,
+    scale: float,
+    soft_cap: float | None = None,
 ) -> torch.Tensor:
     """q is [rows, Hq, D], k and v are [keys, Hkv, ...] and `visible` is [rows, keys]."""
     rows, heads, size = q.shape
     grouped = q.double().view(rows, k.shape[1], -1, size)
     scores = torch.einsum("rhgd,nhd->hgrn", grouped, k.double()) * scale
+    if soft_cap is not None:
+        scores = soft_cap * (scores / soft_cap).tanh()
     weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
     return torch.einsum("hgrn,nhd->rhgd", weights, v.double()).reshape(rows, heads, -1)
 

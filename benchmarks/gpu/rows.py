@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 import ropewalk
 
-from . import cache_costs, ours, rope
+from . import cache_costs, contenders, ours, rope, scratch, sweep
 from .attention import Attention, Inputs
-from .cache_steps import FilledCache, History, scratch_mib
-from .peers import cudnn, flashinfer, floor, stock
-from .shapes import GPT2, LLAMA, OTHERS, Heads
+from .cache_steps import FilledCache, History
+from .peers import flashinfer
+from .shapes import GPT2, LLAMA, MLA_PAGE_SIZE, OTHERS, PHI2, PHI3, Heads
 from .timing import Builders, Kernel, Step
 
 K = 1024
+MOST_DRAFTS = 64
 LAYERS = 32  # as in Llama-3-8B, whose heads the cache has
 
 
@@ -31,20 +32,47 @@ class Row:
     group: str
     name: str
     builders: Builders = field(default_factory=dict)
-    dtype: str = "float16"
+    dtype: str = LLAMA.dtype
     work: dict[str, int] = field(default_factory=dict)
     # In place of contenders: a single number, and the most that meets its target.
     figure: Callable[[], float] | None = None
     most: float = 0
 
 
-def _uneven(count: int, low: int, high: int) -> list[int]:
+def _uneven(count: int, low: int, high: int) -> tuple[int, ...]:
     generator = random.Random(count)
-    return [generator.randint(low, high) for _ in range(count)]
+    return tuple(generator.randint(low, high) for _ in range(count))
 
 
 def _named(heads: Heads, name: str) -> str:
     return name if heads == LLAMA else f"{name}, {heads.label}"
+
+
+def _work(problem: Attention) -> dict[str, int]:
+    reads = max(problem.queries) <= MOST_DRAFTS and problem.layout != "ragged"
+    return {"bytes": problem.kv_bytes} if reads else {"flops": problem.flops}
+
+
+def _count(tokens: int) -> str:
+    return f"{tokens:,}" if tokens % K else f"{tokens // K}k"
+
+
+def _paged(
+    batch: int, new: int, keys: int, heads: Heads = LLAMA, **options: Any
+) -> tuple[str, Attention]:
+    """A causal row is "ending" at its new tokens. In one "over" keys, those are the past alone."""
+    problem = Attention(heads, (new,) * batch, (keys,) * batch, **options)
+    if new == 1:
+        return f"{batch:,} x {_count(keys)}", problem
+    name = f"{_count(new)} {'ending' if problem.causal else 'over'} {_count(keys)}"
+    return name if batch == 1 else f"{batch} x {name}", problem
+
+
+def _prompts(
+    batch: int, length: int, heads: Heads = LLAMA, causal: bool = True
+) -> tuple[str, Attention]:
+    lengths = (length,) * batch
+    return f"{batch} x {_count(length)}", Attention(heads, lengths, lengths, "ragged", causal)
 
 
 class Catalog:
@@ -52,123 +80,165 @@ class Catalog:
 
     def __init__(self, device: torch.device, tiny: bool = False, layers: int = LAYERS) -> None:
         self.device, self.tiny = device, tiny
+        self.on_hopper = contenders.runs_hopper_kernels(device)
         self.layers = 2 if tiny else layers
 
     def rows(self) -> Iterator[Row]:
         """No row holds a tensor before its first contender is built."""
         # Scratch only grows, so it is read before any other row has run.
         batch, tokens = (3, 150) if self.tiny else (256, 300_000)
-        measure = partial(scratch_mib, batch, tokens, self.device)
+        measure = partial(scratch.mib_after_steps, batch, tokens, self.device)
         yield Row("scratch", "MiB at batch 256, 300k tokens", figure=measure, most=128)
+        batches = scratch.GRAPH_BATCHES
+        largest = self._decode([K] * (4 if self.tiny else max(batches)))
+        measure = partial(scratch.mib_with_graphs, largest, self.device)
+        yield Row("scratch", f"MiB with {len(batches)} decode graphs", figure=measure, most=256)
         yield from self._decode_rows()
+        yield from self._verify_rows()
         yield from self._prefill_rows()
         yield from self._paged_prefill_rows()
+        yield from self._small_page_rows()
         yield from self._mla_rows()
-        yield from self._fp8_rows()
+        yield from self._feature_rows()
         yield from self._rope_rows()
         yield from self._window_rows()
         yield from self._cache_rows()
         yield from self._cache_cost_rows()
         yield self._mixed_row()
         yield self._fork_row()
-        yield self._tree_row()
+        yield from self._portable_rows()  # last, since on Hopper they take a new process
+
+    def sweep(self, seed: int, count: int) -> Iterator[Row]:
+        for name, problem in sweep.problems(seed, count):
+            yield self._attention_row("sweep", name, problem)
 
     def _size(self, tokens: int) -> int:
         return min(tokens, tokens // 512 + 17) if self.tiny else tokens
 
     def _sizes(self, lengths: Sequence[int]) -> tuple[int, ...]:
-        return tuple(map(self._size, lengths[:3] if self.tiny else lengths))
+        return tuple(map(self._size, lengths[:4] if self.tiny else lengths))
 
     def _decode(self, keys: Sequence[int], heads: Heads = LLAMA) -> Attention:
         sizes = self._sizes(keys)
         return Attention(heads, (1,) * len(sizes), sizes)
 
+    def _shrunk(self, problem: Attention) -> Attention:
+        return replace(
+            problem, queries=self._sizes(problem.queries), keys=self._sizes(problem.keys)
+        )
+
     def _ours_alone(self, problem: Attention) -> Callable[[], Kernel]:
         return lambda: ours.attention(Inputs(problem, self.device))
 
     def _attention_row(self, group: str, name: str, problem: Attention) -> Row:
-        calls: dict[str, Callable[[Inputs], Kernel]] = {"ropewalk": ours.attention}
-        if problem.is_decode:
-            for blocks in floor.BLOCKS_PER_MULTIPROCESSOR:
-                calls[f"floor/{blocks}"] = partial(floor.read, blocks_per_multiprocessor=blocks)
-        if problem.layout == "mla":
-            calls["flashinfer/fa3"] = partial(flashinfer.mla, backend="fa3")
-        elif problem.is_decode:
-            calls["flashinfer/fa2"] = partial(flashinfer.decode, backend="fa2")
-            calls["flashinfer/xqa"] = flashinfer.decode_xqa
-            calls["flashinfer/persistent"] = flashinfer.decode_persistent
-            calls["tvm"] = stock.attention
-        else:
-            calls["flashinfer/fa3"] = partial(flashinfer.prefill, backend="fa3")
-            if cudnn.serves(problem):
-                calls["cudnn"] = cudnn.attention
-            calls["tvm"] = stock.attention
+        problem, on_hopper = self._shrunk(problem), self.on_hopper and group != "portable"
+        calls: contenders.Calls = {"ropewalk": ours.attention}
+        calls |= contenders.flash_attention(problem, on_hopper)
+        calls |= contenders.others(problem, group, on_hopper)
         inputs = functools.cache(partial(Inputs, problem, self.device))
-        builders = {name: lambda call=call: call(inputs()) for name, call in calls.items()}
-        work = {"bytes": problem.kv_bytes} if problem.is_decode else {"flops": problem.flops}
-        return Row(group, name, builders, problem.heads.dtype, work)
+
+        def build(call: Callable[[Inputs], Kernel]) -> Kernel:
+            return call(inputs())
+
+        builders = {contender: partial(build, call) for contender, call in calls.items()}
+        return Row(group, name, builders, problem.heads.dtype, _work(problem))
+
+    def _attention_rows(self, group: str, cases: Iterable[tuple[str, Attention]]) -> Iterator[Row]:
+        for name, problem in cases:
+            yield self._attention_row(group, _named(problem.heads, name), problem)
 
     def _decode_rows(self) -> Iterator[Row]:
-        batches = {
-            "1 x 1k": [K],
-            "1 x 32k": [32 * K],
-            "8 x 4k": [4 * K] * 8,
-            "64 x 1k": [K] * 64,
-            "64 x 4k": [4 * K] * 64,
-            "1 x 32k + 63 x 512": [32 * K] + [512] * 63,
-            "3 x 2,501": [2501] * 3,
-            "256 x 333": [333] * 256,
+        sizes = [(1, K), (1, 32 * K), (8, 4 * K), (64, K), (64, 4 * K), (3, 2501), (256, 333)]
+        cases = [_paged(batch, 1, keys) for batch, keys in [*sizes, (1024, 64)]]
+        for name, keys in {
+            "1 x 32k + 63 x 512": (32 * K, *[512] * 63),
             "37 x 100 to 5,000": _uneven(37, 100, 5000),
-        }
-        cases = [(LLAMA, name) for name in batches] + [(GPT2, "1 x 1k"), (GPT2, "64 x 1k")]
-        cases += [(heads, name) for heads in OTHERS for name in ("8 x 4k", "64 x 1k")]
-        for heads, name in cases:
-            problem = self._decode(batches[name], heads)
-            yield self._attention_row("decode", _named(heads, name), problem)
+        }.items():
+            cases.append((name, Attention(LLAMA, (1,) * len(keys), keys)))
+        cases += [_paged(batch, 1, K, GPT2) for batch in (1, 64)]
+        for heads in OTHERS:
+            cases += [_paged(8, 1, 4 * K, heads), _paged(64, 1, K, heads)]
+        cases.append(_paged(1, 1, 128 * K, Heads(8, 1, 128)))
+        for heads in (Heads(4, 1, 256), Heads(16, 2, 128), Heads(64, 4, 128)):
+            cases.append(_paged(1, 1, 32 * K, heads))
+        cases += [_paged(16, 1, 2 * K, heads) for heads in (PHI2, PHI3)]
+        return self._attention_rows("decode", cases)
+
+    def _verify_rows(self) -> Iterator[Row]:
+        both = [_paged(1, new, 4 * K) for new in (4, 16, 64)]
+        both += [_paged(1, 8, 32 * K), _paged(8, 16, 4 * K)]
+        chains = [_paged(1, new, 4 * K) for new in (2, 8, 32)]
+        chains += [_paged(1, 16, K), _paged(1, 16, 32 * K), _paged(1, 64, 8 * K)]
+        chains += [_paged(32, 16, 4 * K), _paged(4, 4, 4 * K, Heads(64, 4, 128))]
+        chains = sorted(
+            both + chains, key=lambda case: (len(case[1].keys), case[1].keys, case[1].queries)
+        )
+        yield from self._attention_rows("verify", chains)
+        # No peer has a tree mask, so the peers and the baseline verify a chain as long.
+        for name, chain in both:
+            row = self._attention_row("tree", name, chain)
+            tree = self._ours_alone(replace(self._shrunk(chain), tree=True))
+            builders = {**row.builders, "ropewalk": tree, "baseline": row.builders["ropewalk"]}
+            yield replace(row, builders=builders)
 
     def _prefill_rows(self) -> Iterator[Row]:
-        batches = {
-            "1 x 512": [512],
-            "16 x 512": [512] * 16,
-            "1 x 2k": [2 * K],
-            "1 x 8k": [8 * K],
-            "3 x 1,001": [1001] * 3,
-            "9 x 50 to 3,000": _uneven(9, 50, 3000),
-        }
-        cases = [(LLAMA, name) for name in batches] + [(GPT2, "16 x 512")]
-        for heads, name in cases + [(heads, "1 x 2k") for heads in OTHERS]:
-            lengths = self._sizes(batches[name])
-            problem = Attention(heads, lengths, lengths, "ragged")
-            yield self._attention_row("prefill", _named(heads, name), problem)
+        cases = [_prompts(1, length) for length in (128, 256, 512, 1000, 2 * K, 8 * K)]
+        cases += [_prompts(16, 512), _prompts(3, 1001)]
+        uneven = _uneven(9, 50, 3000)
+        cases.append(("9 x 50 to 3,000", Attention(LLAMA, uneven, uneven, "ragged")))
+        cases.append(_prompts(16, 512, GPT2))
+        cases += [_prompts(1, 2 * K, heads) for heads in (*OTHERS, PHI2, PHI3)]
+        yield from self._attention_rows("prefill", cases)
+        bert, vit = _prompts(64, 128, GPT2, False), _prompts(64, 197, Heads(16, 16, 64), False)
+        yield from self._attention_rows("encoder", [bert, vit])
 
     def _paged_prefill_rows(self) -> Iterator[Row]:
-        # "over": the pages hold the past alone, as on TVM's manager. "ending": causal.
-        cases = [
-            (LLAMA, "512 over 8k", [512], [8 * K], False),
-            (LLAMA, "2k over 32k", [2 * K], [32 * K], False),
-            (LLAMA, "2k ending 8k", [2 * K], [8 * K], True),
-            (LLAMA, "4 x 300 ending 5,001", [300] * 4, [5001] * 4, True),
-            (LLAMA, "16 ending 32k", [16], [32 * K], True),
-            (LLAMA, "64 ending 8k", [64], [8 * K], True),
-            (LLAMA, "32 x 16 ending 4k", [16] * 32, [4 * K] * 32, True),
-            *((heads, "512 over 8k", [512], [8 * K], False) for heads in OTHERS),
-        ]
-        for heads, name, queries, keys, causal in cases:
-            problem = Attention(heads, self._sizes(queries), self._sizes(keys), causal=causal)
-            yield self._attention_row("paged-prefill", _named(heads, name), problem)
+        cases = [_paged(1, 2 * K, 8 * K), _paged(4, 300, 5001)]
+        cases.append(_paged(1, 2 * K, 32 * K, causal=False))
+        cases += [_paged(1, 512, 8 * K, heads, causal=False) for heads in (LLAMA, *OTHERS)]
+        return self._attention_rows("paged-prefill", cases)
+
+    def _small_page_rows(self) -> Iterator[Row]:
+        for shape in ((32, 1, 4 * K), (1, 2 * K, 8 * K)):
+            for size in (1, 2, 4):
+                name, problem = _paged(*shape, page_size=size)
+                yield self._attention_row("small-pages", f"{name}, pages of {size}", problem)
 
     def _mla_rows(self) -> Iterator[Row]:
-        for name, keys in {"64 x 4k": [4 * K] * 64, "1 x 32k": [32 * K]}.items():
+        shapes = [(batch, 1, 4 * K) for batch in (1, 2, 4, 8, 64)]
+        for shape in [*shapes, (1, 1, 32 * K), (64, 2, 4 * K)]:
             for heads in (16, 128):
-                problem = self._decode(keys, Heads(heads, 1, 576))
-                problem = dataclasses.replace(problem, layout="mla")
+                latent = Heads(heads, 1, 576)
+                name, problem = _paged(*shape, latent, layout="mla", page_size=MLA_PAGE_SIZE)
                 yield self._attention_row("mla", f"{name}, {heads} heads", problem)
 
-    def _fp8_rows(self) -> Iterator[Row]:
-        plain = self._decode([4 * K] * 64)
-        fp8 = dataclasses.replace(plain, fp8=True)
-        builders = {"ropewalk": self._ours_alone(fp8), "baseline": self._ours_alone(plain)}
-        yield Row("fp8", "64 x 4k", builders, work={"bytes": fp8.kv_bytes})
+    def _feature_rows(self) -> Iterator[Row]:
+        """Each is set against the same call without the feature."""
+        fp8: dict[str, Any] = {"fp8": True}
+        for group, (name, plain), feature in (
+            ("fp8", _paged(64, 1, 4 * K), fp8),
+            ("fp8-verify", _paged(1, 16, 4 * K), fp8),
+            ("fp8-verify", _paged(8, 16, 4 * K), fp8),
+            ("fp8-verify", _paged(1, 64, 32 * K), fp8),
+            ("fp8-prefill", _paged(1, 512, 8 * K), fp8),
+            ("fp8-prefill", _paged(1, 2 * K, 8 * K), fp8),
+            ("soft-cap", _paged(1, 2 * K, 8 * K), {"soft_cap": 50.0}),
+            ("soft-cap", _prompts(1, 2 * K), {"soft_cap": 50.0}),
+        ):
+            plain = self._shrunk(plain)
+            problem = replace(plain, **feature)
+            builders = {"ropewalk": self._ours_alone(problem), "baseline": self._ours_alone(plain)}
+            yield Row(group, name, builders, work=_work(problem))
+
+    def _portable_rows(self) -> Iterator[Row]:
+        for kind, cases in {
+            "decode": [_paged(1, 1, K), _paged(1, 1, 32 * K), _paged(64, 1, K)],
+            "verify": [_paged(1, 4, 4 * K), _paged(1, 16, 32 * K), _paged(1, 64, 8 * K)],
+            "prefill": [_prompts(1, length) for length in (512, 2 * K, 8 * K)]
+            + [_prompts(1, 4 * K, heads) for heads in (Heads(32, 8, 64), Heads(8, 4, 256))],
+        }.items():
+            named = ((f"{kind} {name}", problem) for name, problem in cases)
+            yield from self._attention_rows("portable", named)
 
     def _rope_row(self, heads: Heads, form: str, tokens: int) -> Row:
         call = rope.from_table if form == "table" else rope.from_positions
@@ -204,7 +274,7 @@ class Catalog:
     def _window_rows(self) -> Iterator[Row]:
         window, length = self._size(4 * K), self._size(32 * K)
         for batch in (1, 8):
-            sliding = dataclasses.replace(self._decode([32 * K] * batch), window=window)
+            sliding = replace(self._decode([32 * K] * batch), window=window)
             plain = self._decode([4 * K] * batch)
             builders = {"ropewalk": self._ours_alone(sliding), "baseline": self._ours_alone(plain)}
             yield Row("window", f"decode, batch {batch}", builders, work={"bytes": plain.kv_bytes})
@@ -229,7 +299,7 @@ class Catalog:
             builders: Builders = {
                 "ropewalk": self._cache_step(history, new),
                 "baseline": self._ours_alone(Attention(LLAMA, (1,) * len(new), after_append)),
-                "tvm": self._cache_step(dataclasses.replace(history, layers=8), new, on_stock=True),
+                "tvm": self._cache_step(replace(history, layers=8), new, on_stock=True),
             }
             yield Row("cache", name, builders, work={"layers": history.layers})
             if self.device.type == "cuda":
@@ -241,7 +311,7 @@ class Catalog:
             builders = {
                 "ropewalk": self._cache_step(history, new),
                 "baseline": partial(self._rope_and_attention, history.lengths[0], new[0]),
-                "tvm": self._cache_step(dataclasses.replace(history, layers=2), new, on_stock=True),
+                "tvm": self._cache_step(replace(history, layers=2), new, on_stock=True),
             }
             yield Row("cache-prefill", name, builders, work={"layers": history.layers})
 
@@ -251,7 +321,7 @@ class Catalog:
     def _rope_and_attention(self, past: int, count: int) -> Kernel:
         rotate = rope.with_cache_write(rope.RopeInputs(LLAMA, count, self.device), fused=True)
         attend = self._ours_alone(Attention(LLAMA, (count,), (past + count,)))()
-        return dataclasses.replace(attend, run=lambda i: (rotate.run(0), attend.run(i)))
+        return replace(attend, run=lambda i: (rotate.run(0), attend.run(i)))
 
     def _cache_cost_rows(self) -> Iterator[Row]:
         def row(name: str, most: float, measure: Callable[..., float], *sizes: object) -> Row:
@@ -276,8 +346,8 @@ class Catalog:
             sizes = batch, self._size(tokens), self._size(chunk)
             yield row(name, most, cache_costs.mib_beside_pages, sizes)
         name = "Memory with freed pages / without, Gemma 3 4B, one sequence of 32k, chunks of 2k"
-        sizes = self._size(32 * K), self._size(2 * K)
-        yield row(name, 0.3, cache_costs.share_with_freed_pages, *sizes)
+        length, chunk = self._size(32 * K), self._size(2 * K)
+        yield row(name, 0.3, cache_costs.share_with_freed_pages, length, chunk)
 
     def _layers_that_fit(self, tokens: int) -> int:
         """As many layers as asked for, or as fill half of the GPU."""
@@ -293,7 +363,7 @@ class Catalog:
         mixed = {
             "ropewalk": lambda: busy().step(chunk | decodes),
             "baseline": lambda: _in_turn(busy().step(chunk), busy().step(decodes)),
-            "tvm": self._cache_step(dataclasses.replace(history, layers=2), chunk | decodes, True),
+            "tvm": self._cache_step(replace(history, layers=2), chunk | decodes, True),
         }
         return Row("mixed", "512 new + 63 decodes over 1k", mixed, work={"layers": self.layers})
 
@@ -301,20 +371,10 @@ class Catalog:
         unshared = History(self._sizes([8 * K] * 64), self._layers_that_fit(64 * 8 * K))
         new = dict.fromkeys(range(len(unshared.lengths)), 1)
         forks = {
-            "ropewalk": self._cache_step(dataclasses.replace(unshared, forked=True), new),
+            "ropewalk": self._cache_step(replace(unshared, forked=True), new),
             "baseline": self._cache_step(unshared, new),
         }
         return Row("fork", "64 forks of 8k", forks, work={"layers": unshared.layers})
-
-    def _tree_row(self) -> Row:
-        history, nodes = History(self._sizes([4 * K]), self.layers), self._size(64)
-        single = functools.cache(partial(FilledCache, history, self.device))
-        binary_tree = [(node - 1) // 2 for node in range(nodes)]
-        tree = {
-            "ropewalk": lambda: single().step({0: nodes}, binary_tree),
-            "baseline": lambda: single().step({0: nodes}),
-        }
-        return Row("tree", "64 nodes over 4k", tree, work={"layers": self.layers})
 
 
 def _in_turn(first: Step, second: Step) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .targets import GROUPS, Row, best, figure_verdict, variants
+from .targets import GROUPS, Row, best, figure_verdict, variants, worst_of_sweep
 
 
 def _micros(value: float) -> str:
@@ -63,12 +63,17 @@ def _group_table(key: str, rows: list[Row]) -> str:
         return _table(headings, ([row["name"], figure_verdict(row)] for row in rows))
     extras = {"Rate": _rate, "Layers": lambda row: str(row["work"].get("layers", ""))}
     extras = {heading: cell for heading, cell in extras.items() if any(map(cell, rows))}
+    columns = {
+        family: heading
+        for family, heading in group.columns.items()
+        if any(variants(row, family) for row in rows)
+    }
     labels = [target.label for target in group.targets]
-    headings = [group.first_column, "ropewalk", *extras, *group.columns.values(), *labels]
+    headings = [group.first_column, "ropewalk", *extras, *columns.values(), *labels]
     lines = [
         [row["name"], _cell(row, "ropewalk")]
         + [cell(row) for cell in extras.values()]
-        + [_cell(row, family) for family in group.columns]
+        + [_cell(row, family) for family in columns]
         + [target.verdict(row) for target in group.targets]
         for row in rows
     ]
@@ -81,12 +86,14 @@ def markdown(runs: list[dict[str, Any]], rows: list[Row]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
         parts.append(f"{run['device']}; {versions}. Command: `{run['command']}`")
     parts.append(
-        "Times are microseconds a call, or a layer where the work goes through the cache. Heads "
-        "are 32/8x128 (query heads / KV heads x size) and the dtype is fp16 unless a row says "
-        'otherwise. "Met so far" means met against the peers that ran, while another did not.'
+        "Times are microseconds a call, or a layer where the work goes through the cache, with the "
+        "small ordinary kernel that goes before each. Heads are 32/8x128 (query heads / KV heads x "
+        "size) and the dtype is bf16 unless a row says otherwise. "
+        '"Met so far" means met against the peers that ran, while another did not.'
     )
     for key, group in GROUPS.items():
-        if chosen := [row for row in rows if row["group"] == key]:
+        chosen = [row for row in rows if row["group"] == key]
+        if chosen := worst_of_sweep(chosen) if key == "sweep" else chosen:
             parts += [f"### {group.title}", _group_table(key, chosen)]
     missing: dict[tuple[str, str], list[str]] = {}
     for row in rows:

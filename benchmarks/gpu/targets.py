@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,13 +31,16 @@ class Target:
     meets: Callable[[float], bool]
     form: str = "{:.2f}"
 
-    def verdict(self, row: Row) -> str:
-        """Such as `1.07 met`. A target is not called met while a peer's time is missing."""
+    def value(self, row: Row) -> float | None:
         ours = best(row, "ropewalk")
         times = [found[0] for peer in self.peers if (found := best(row, peer))]
-        if ours is None or not times:
+        return self.figure(ours[0], min(times)) if ours and times else None
+
+    def verdict(self, row: Row) -> str:
+        """Such as `1.07 met`. A target is not called met while a peer's time is missing."""
+        figure = self.value(row)
+        if figure is None:
             return "-"
-        figure = self.figure(ours[0], min(times))
         results = [result for peer in self.peers for result in variants(row, peer).values()]
         untried = any(result["status"] in ("skipped", "absent") for result in results)
         complete = not untried and all(best(row, p) for p in self.peers if variants(row, p))
@@ -64,9 +68,18 @@ class Group:
     targets: tuple[Target, ...] = ()
 
 
-FLOOR, FLASHINFER, STOCK = {"floor": "Floor"}, {"flashinfer": "FlashInfer"}, {"tvm": "TVM stock"}
-AS_FAST_AS_FLASHINFER = speed("Speed / FlashInfer", 1, "flashinfer")
-AHEAD_IN_PREFILL = speed("Speed / better peer", 1.05, "flashinfer", "cudnn")
+FLOOR, STOCK = {"floor": "Floor"}, {"tvm": "TVM stock"}
+RIVALS = {
+    "fa2": "FA2",
+    "fa3": "FA3",
+    "fa4": "FA4",
+    "flashmla": "FlashMLA",
+    "flashinfer": "FlashInfer",
+    "cudnn": "cuDNN",
+}
+PEERS = FLOOR | RIVALS | STOCK
+AHEAD = speed("Speed / best peer", 1, *RIVALS)
+NO_CLIFF = speed("Speed / best peer", 0.8, *RIVALS)
 NEAR_THE_FLOOR = Target(
     "Time / (1.02 floor + 2.5) (≤ 1)",
     ("floor",),
@@ -74,30 +87,41 @@ NEAR_THE_FLOOR = Target(
     lambda x: x <= 1,
     "{:.3f}",
 )
-AHEAD_IN_DECODE = Target(
-    "Speed / FlashInfer (> 1)", ("flashinfer",), lambda ours, theirs: theirs / ours, lambda x: x > 1
-)
 LITTLE_OVER_THE_KERNEL = Target(
     "Extra (≤ 4)", ("baseline",), lambda ours, kernel: ours - kernel, lambda x: x <= 4, "{:+.1f}"
 )
 
+
+def _fp8(title: str, least: float) -> Group:
+    target = speed("Speed / 16-bit", least, "baseline")
+    return Group(title, "New tokens and keys", {"baseline": "16-bit pages"}, (target,))
+
+
 GROUPS = {
-    "decode": Group(
-        "Decode", "Batch x length", FLOOR | FLASHINFER | STOCK, (NEAR_THE_FLOOR, AHEAD_IN_DECODE)
+    "decode": Group("Decode", "Batch x length", PEERS, (NEAR_THE_FLOOR, AHEAD)),
+    "verify": Group("Verifying a chain of draft tokens", "New tokens and keys", PEERS, (AHEAD,)),
+    "tree": Group(
+        "Verifying a token tree, beside chains",
+        "Nodes and keys",
+        {"baseline": "Our chain"} | PEERS,
+        (AHEAD,),
     ),
-    "prefill": Group(
-        "Causal prefill",
-        "Batch x length",
-        FLASHINFER | {"cudnn": "cuDNN"} | STOCK,
-        (AHEAD_IN_PREFILL,),
-    ),
-    # cuDNN runs on a contiguous copy of the pages, made beforehand, so it sets no target here.
-    "paged-prefill": Group(
-        "Paged prefill",
+    "prefill": Group("Causal prefill", "Batch x length", PEERS, (AHEAD,)),
+    "encoder": Group("Short batches without a causal mask", "Batch x length", PEERS, (AHEAD,)),
+    "paged-prefill": Group("Paged prefill", "New tokens and keys", PEERS, (AHEAD,)),
+    "small-pages": Group("Small pages", "New tokens and keys", PEERS, (AHEAD,)),
+    "mla": Group("MLA decode", "Batch x length", PEERS, (AHEAD,)),
+    "fp8": _fp8("Decode from FP8 pages", 1.7),
+    "fp8-verify": _fp8("Verification from FP8 pages", 1),
+    "fp8-prefill": _fp8("Prefill from FP8 pages", 0.85),
+    "soft-cap": Group(
+        "Prefill with a soft cap",
         "New tokens and keys",
-        FLASHINFER | {"cudnn": "cuDNN, unpaged"} | STOCK,
-        (speed("Speed / FlashInfer", 1.05, "flashinfer"),),
+        {"baseline": "No cap"},
+        (speed("Speed / no cap", 0.75, "baseline"),),
     ),
+    "portable": Group("The portable kernels", "Work", PEERS, (AHEAD,)),
+    "sweep": Group("The sweep's worst rows", "Seed.row and work", PEERS, (NO_CLIFF,)),
     "cache": Group(
         "A decode layer through the cache",
         "Batch x length",
@@ -120,20 +144,10 @@ GROUPS = {
         {"baseline": "Unshared copies"},
         (speed("Speed / unshared", 10.3, "baseline"),),
     ),
-    "tree": Group(
-        "A token tree", "Step", {"baseline": "Causal chunk"}, (cost("Time / chunk", 1.1),)
-    ),
     "window": Group(
         "A window of 4k on 32k", "Call", {"baseline": "Plain 4k"}, (cost("Time / plain", 1.1),)
     ),
-    "mla": Group("MLA decode", "Batch x length", FLOOR | FLASHINFER, (AS_FAST_AS_FLASHINFER,)),
-    "fp8": Group(
-        "Decode from FP8 pages",
-        "Batch x length",
-        {"baseline": "fp16 pages"},
-        (speed("Speed / fp16", 1.7, "baseline"),),
-    ),
-    "rope": Group("RoPE in place", "Tokens", FLASHINFER, (AS_FAST_AS_FLASHINFER,)),
+    "rope": Group("RoPE in place", "Tokens", PEERS, (AHEAD,)),
     "fused-rope": Group(
         "RoPE fused with the cache write",
         "Tokens",
@@ -148,6 +162,15 @@ GROUPS = {
     ),
     "scratch": Group("Device scratch", "What"),
 }
+
+
+def worst_of_sweep(rows: list[Row]) -> list[Row]:
+    """The ten with the lowest ratios. Those that ropewalk got wrong or failed come first."""
+
+    def rank(row: Row) -> float:
+        return (NO_CLIFF.value(row) or math.inf) if best(row, "ropewalk") else 0
+
+    return sorted((row for row in rows if row["group"] == "sweep"), key=rank)[:10]
 
 
 def figure_verdict(row: Row) -> str:

@@ -18,6 +18,7 @@ import tvm_ffi
 ROUNDS = 11
 GRAPH_MICROS = 2000  # a replay this long hides the cost of starting it
 MAX_GRAPH_CALLS = 256
+MAX_COPIES = 128
 SLOW_MICROS = 5000  # a call slower than this is timed once
 # Relative error in norm. It tells right from wrong; the tests hold the kernels to much less.
 TOLERANCE = {"float16": 5e-3, "bfloat16": 2e-2}
@@ -71,7 +72,7 @@ def copies_for_cold_cache(size: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 2
     l2 = torch.cuda.get_device_properties(device).L2_cache_size
-    return max(2, math.ceil(6 * l2 / size))
+    return min(max(2, math.ceil(6 * l2 / size)), MAX_COPIES)
 
 
 def synchronize(device: torch.device) -> None:
@@ -80,12 +81,22 @@ def synchronize(device: torch.device) -> None:
 
 
 @functools.cache
+def _counters(device: torch.device) -> torch.Tensor:
+    return torch.zeros(1024, device=device)
+
+
+def ordinary_kernel(device: torch.device) -> None:
+    """Goes before each timed call, which could otherwise overlap its twin through PDL."""
+    _counters(device).add_(1)
+
+
+@functools.cache
 def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
 @contextlib.contextmanager
-def _on_capture_stream(device: torch.device) -> Iterator[None]:
+def on_capture_stream(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
@@ -112,15 +123,14 @@ def _known(micros: float) -> Callable[[], float]:
     return lambda: micros
 
 
-def _capture(kernel: Kernel, least_calls: int) -> tuple[torch.cuda.CUDAGraph, int]:
-    """A graph that goes through all the copies a whole number of times, and its calls."""
-    calls = math.ceil(least_calls / kernel.copies) * kernel.copies
+def capture(kernel: Kernel, calls: int, device: torch.device) -> torch.cuda.CUDAGraph:
     # torch.cuda.graph would collect garbage and empty the allocator for every contender.
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # freeing device memory would end the capture
     try:
         graph.capture_begin()
         for call in range(calls):
+            ordinary_kernel(device)
             kernel.run(call % kernel.copies)
     finally:
         gc.enable()
@@ -128,7 +138,12 @@ def _capture(kernel: Kernel, least_calls: int) -> tuple[torch.cuda.CUDAGraph, in
             graph.capture_end()
         except RuntimeError as error:
             raise _BrokenCaptureError(error.__context__ or error) from error
-    return graph, calls
+    return graph
+
+
+def _whole_turns(calls: int, kernel: Kernel) -> int:
+    """A graph goes through all the copies equally often."""
+    return math.ceil(calls / kernel.copies) * kernel.copies
 
 
 def _time_replay(graph: torch.cuda.CUDAGraph, calls: int) -> Callable[[], float]:
@@ -139,8 +154,9 @@ def _time_replay(graph: torch.cuda.CUDAGraph, calls: int) -> Callable[[], float]
 
 def _prepare_kernel(kernel: Kernel, device: torch.device) -> tuple[list[float], Sampler]:
     """The errors of a plain call and of a replayed one, and the way to time the kernel."""
-    with _on_capture_stream(device):
+    with on_capture_stream(device):
         kernel.reset()
+        ordinary_kernel(device)
         kernel.run(0)
         errors = [kernel.error()] if kernel.error else []
         if device.type != "cuda":
@@ -153,14 +169,16 @@ def _prepare_kernel(kernel: Kernel, device: torch.device) -> tuple[list[float], 
             once = _between_events(lambda: kernel.run(0))()
         if once > SLOW_MICROS:
             return errors, lambda: _known(once)
-        graph, calls = _capture(kernel, 1 if once > GRAPH_MICROS else 4)
+        calls = _whole_turns(1 if once > GRAPH_MICROS else 4, kernel)
+        graph = capture(kernel, calls, device)
         kernel.reset()
         graph.replay()
         if kernel.error and not kernel.in_place:
             errors.append(kernel.error())
         wanted = min(math.ceil(GRAPH_MICROS / _time_replay(graph, calls)()), MAX_GRAPH_CALLS)
         if wanted > calls:
-            graph, calls = _capture(kernel, wanted)
+            calls = _whole_turns(wanted, kernel)
+            graph = capture(kernel, calls, device)
     return errors, lambda: _time_replay(graph, calls)
 
 
@@ -181,8 +199,6 @@ def failure(name: str, error: Exception, device: torch.device) -> Result:
     """The result of a contender that raised, unless it took the device with it."""
     if isinstance(error, AbsentError):
         return {"status": "absent", "reason": str(error)}
-    if type(error).__name__ == "MissingJITCacheError":
-        return {"status": "absent", "reason": "this module of FlashInfer was not built beforehand"}
     if isinstance(error, _BrokenCaptureError):
         raise DeviceLostError(name, describe(error)) from error
     try:

@@ -27,10 +27,10 @@ def copy_files(root: Path, files: Iterable[Path], stage: Path) -> None:
         shutil.copy2(root / file, stage / file)
 
 
-def write_archive(stage: Path, archive: Path) -> None:
+def write_archive(stage: Path, archive: Path, level: int) -> None:
     archive.parent.mkdir(parents=True, exist_ok=True)
     partial = archive.with_name("partial")
-    subprocess.run(["tar", "-C", stage, "-c", "-I", "xz -1", "-f", partial, "."], check=True)
+    subprocess.run(["tar", "-C", stage, "-cI", f"xz -{level}", "-f", partial, "."], check=True)
     partial.replace(archive)
     print(f"{archive.stat().st_size / 2**20:5.1f} MiB  {archive}")
 
@@ -58,57 +58,33 @@ def stage_ffi(stage: Path, python: str) -> None:
 
 
 def pack_runtime(bundle: Path, python: str) -> None:
-    peers = peer_builds.default_folder()
-    peer_builds.build_all(peers)
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(folder)
         stage_tvm(stage)
         stage_ffi(stage, python)
-        shutil.copytree(peers, stage / "benchmark-peers")
-        write_archive(stage, bundle / "runtime.tar.xz")
-    shutil.copy(Path(__file__).with_name("activate"), bundle)
+        write_archive(stage, bundle / "runtime.tar.xz", level=1)
 
 
-def flashinfer_files(root: Path) -> Iterable[Path]:
-    """FlashInfer's Python, and the sources that it reads even for a module already built."""
-    package = root / "flashinfer"
-    yield from root.glob("_flashinfer*.py")
-    yield from root.glob("flashinfer_python-*.dist-info/METADATA")
-    yield from (package / "data").glob("*.py")
-    for pattern in ("batch_*", "*.jinja"):
-        yield from (file for file in (package / "data/csrc").glob(pattern) if file.is_file())
-    for file in package.rglob("*"):
-        wanted = file.suffix in (".py", ".json", ".jinja") and file.stat().st_size < 1200 << 10
-        if wanted and not file.is_relative_to(package / "data"):
-            yield file
-
-
-def pack_flashinfer(bundle: Path, modules: Path) -> None:
-    root = Path(str(importlib.metadata.distribution("flashinfer-python").locate_file("")))
+def pack_peers(bundle: Path) -> None:
+    peers = peer_builds.default_folder()
+    peer_builds.build_all(peers)
     with tempfile.TemporaryDirectory() as folder:
-        stage = Path(folder)
-        copy_files(root, (file.relative_to(root) for file in flashinfer_files(root)), stage)
-        shutil.copytree(modules, stage / "flashinfer/data/aot")
-        write_archive(stage, bundle / "flashinfer" / "package.tar.xz")
+        stage = Path(shutil.copytree(peers, Path(folder, "peers")))
+        subprocess.run(["strip", "--strip-unneeded", *stage.glob("*.so")], check=True)
+        write_archive(stage, bundle / "peers.tar.xz", level=9)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path, help="the folder to write")
     parser.add_argument("--python", default="3.12", help="the host's Python (default: %(default)s)")
-    parser.add_argument(
-        "--flashinfer",
-        type=Path,
-        metavar="MODULES",
-        help="write only BUNDLE/flashinfer, with the modules that flashinfer_kernels built",
-    )
+    parser.add_argument("--peers", action="store_true", help="pack the peers, not the runtime")
     args = parser.parse_args()
-    if args.flashinfer is None:
-        pack_runtime(args.bundle, args.python)
-    elif args.flashinfer.is_dir():
-        pack_flashinfer(args.bundle, args.flashinfer)
+    if args.peers:
+        pack_peers(args.bundle)
     else:
-        parser.error(f"--flashinfer: {args.flashinfer} is not a folder")
+        pack_runtime(args.bundle, args.python)
+    shutil.copy(Path(__file__).with_name("activate"), args.bundle)
 
 
 if __name__ == "__main__":
