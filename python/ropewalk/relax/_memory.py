@@ -20,9 +20,30 @@ def plan_memory() -> tvm.transform.Pass:
                 opt_level=0,
                 name="ropewalk.plan_memory",
             ),
+            _unpack_late,
             transform.KillAfterLastUse(),
         ]
     )
+
+
+@relax.transform.function_pass(opt_level=0, name="ropewalk.unpack_late")
+def _unpack_late(
+    function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
+) -> relax.Function:
+    """Takes each weight from its tuple at its first use. An idle GPU would wait for them all."""
+    waiting: dict[relax.Var, relax.Binding] = {}
+    bindings: list[relax.Binding] = []
+    for binding in (binding for block in function.body.blocks for binding in block.bindings):
+        value = binding.value
+        is_item = isinstance(value, relax.TupleGetItem) and isinstance(binding, relax.VarBinding)
+        if is_item and isinstance(binding.var.ty, relax.TensorType):
+            waiting[binding.var] = binding
+            continue
+        bindings += [waiting.pop(var) for var in relax.analysis.free_vars(value) if var in waiting]
+        bindings.append(binding)
+    block = relax.BindingBlock([*bindings, *waiting.values()])
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([block], function.body.body))
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
 
 
 @relax.expr_functor.mutator

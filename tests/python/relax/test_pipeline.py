@@ -46,6 +46,11 @@ def test_a_llama_layer_is_five_calls_and_allocates_nothing():
     assert kernels.keys() <= {"vm.builtin.tuple_getitem", "vm.builtin.null_value"}
 
 
+def test_the_first_kernel_waits_for_one_weight_only():
+    names = calls(llama(4))
+    assert names[: names.index("take")].count("vm.builtin.tuple_getitem") == 1
+
+
 def test_only_weights_that_nothing_writes_are_promised_constant():
     def body(x, w):
         for matrix in (w, w, w + w, relax.const(np.eye(8), "float32")):
