@@ -15,7 +15,10 @@ void Run(const LinearParams& params, Stream stream) {
     const double split_k = linear::FewRowsClocks(params, multiprocessors);
     plan = linear::PlanManyRows(params, multiprocessors);
     if (split_k < plan.clocks) plan = {.clocks = split_k};
-    tries_vendor = linear::VendorClocks(params, multiprocessors) < plan.clocks;
+    // Where they save no pass, our tiles beat cuBLASLt's only as one wave of large ones, by PDL.
+    const bool saves_pass = params.num_projections > 1 || params.activation != Activation::kNone;
+    const bool loses = !saves_pass && plan.width && (plan.rows < 128 || plan.waves > 1);
+    tries_vendor = loses || linear::VendorClocks(params, multiprocessors) < plan.clocks;
   }
   const auto own = [&](const LinearParams& p) {
     if (plan.width) return linear::LaunchManyRows(p, plan, stream);

@@ -17,7 +17,8 @@ void LaunchFewRows(const LinearParams& p, Stream stream);
 
 // Hopper, for 16-bit types, without a norm.
 struct ManyRowsPlan {
-  int rows = 0, width = 0;   // a tile's rows of x and of the weights
+  int rows = 0, width = 0;  // a tile's rows of x and of the weights
+  int waves = 0;
   double clocks = INFINITY;  // stays so if the kernel cannot serve
 };
 ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors);

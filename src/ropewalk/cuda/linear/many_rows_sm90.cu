@@ -321,7 +321,7 @@ ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
     const double feature_clocks = Max(kRows * (kWidth + 16) / kProductsPerClock,
                                       (kRows + kWidth / kClusterSize) / kL2ElementsPerClock);
     const double clocks = waves * (feature_clocks * p.in_features + 12 * kWidth + 1000);
-    if (clocks < plan.clocks) plan = {kRows, kWidth, clocks};
+    if (clocks < plan.clocks) plan = {kRows, kWidth, static_cast<int>(waves), clocks};
   });
   return plan;
 }

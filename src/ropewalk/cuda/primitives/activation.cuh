@@ -2,12 +2,13 @@
 #pragma once
 
 #include "ropewalk/core/layer_params.h"
+#include "ropewalk/cuda/ptx/math.cuh"
 
 namespace ropewalk::cuda {
 
-// x * sigmoid(z). The fast division gives 0 for a huge denominator, which is the right limit.
+// x * sigmoid(z). A huge denominator gives 0, which is the right limit.
 __device__ __forceinline__ float TimesSigmoid(float x, float z) {
-  return __fdividef(x, 1.0f + __expf(-z));
+  return __fmul_rn(x, ptx::Reciprocal(1.0f + ptx::Exp2(z * -1.442695041f)));
 }
 
 template <int kCount>

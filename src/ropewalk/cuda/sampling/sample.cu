@@ -5,6 +5,7 @@
 #include "ropewalk/core/sampling.h"
 #include "ropewalk/cuda/primitives/vectors.cuh"
 #include "ropewalk/cuda/ptx/pdl.cuh"
+#include "ropewalk/cuda/ptx/sync.cuh"
 #include "ropewalk/cuda/runtime/launch.h"
 
 namespace ropewalk::cuda {
@@ -13,10 +14,14 @@ namespace {
 using namespace sampling;
 
 constexpr int kThreads = 1024;
+// One block reads a long row too slowly, so for an argmax of few rows a cluster shares it.
+constexpr int kParts = 8;
+constexpr int kLongRow = 1 << 15;
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 
 struct Shared {
+  alignas(16) uint64_t best;
   uint64_t warps[kThreads / 32];
   uint32_t bins[kBins];
 };
@@ -25,8 +30,13 @@ struct Shared {
 template <class T>
 class Row {
  public:
-  __device__ __forceinline__ Row(const SampleParams& p, Shared& shared)
-      : p_(p), logits_(RowOf<T>(p.logits, blockIdx.x)), shared_(shared) {}
+  __device__ __forceinline__ Row(const SampleParams& p, Shared& shared, int parts)
+      : p_(p),
+        shared_(shared),
+        parts_(parts),
+        first_(blockIdx.x % parts * CeilDiv(p.vocab_size, parts)),
+        size_(min(CeilDiv(p.vocab_size, parts), p.vocab_size - first_)),
+        logits_(RowOf<T>(p.logits, blockIdx.x / parts) + first_) {}
 
   __device__ __forceinline__ int Choose() const {
     uint32_t key = 0;
@@ -35,6 +45,7 @@ class Row {
       if (const uint32_t other_key = OrderKey(logit); other_key > key)
         key = other_key, token = other;
     });
+    if (parts_ > 1) return FirstHighestInCluster(key, first_ + token);
     token = FirstHighest(key, token);
     const float peak = static_cast<float>(logits_[token]);
     if (p_.temperature == 0.0f || !IsFinite(OrderKey(peak))) return token;
@@ -56,9 +67,9 @@ class Row {
     constexpr int kWidth = 16 / sizeof(T), kBatch = 4, kStep = kThreads * kWidth;
     // The two ends of a row may not fill an aligned vector.
     const int skew = reinterpret_cast<uintptr_t>(logits_) % 16 / sizeof(T);
-    const int head = min(p_.vocab_size, (kWidth - skew) % kWidth);
+    const int head = min(size_, (kWidth - skew) % kWidth);
     if (threadIdx.x < head) visit(threadIdx.x, static_cast<float>(logits_[threadIdx.x]));
-    const int end = head + (p_.vocab_size - head) / kWidth * kWidth;
+    const int end = head + (size_ - head) / kWidth * kWidth;
 #pragma unroll 1
     for (int first = head + threadIdx.x * kWidth; first < end; first += kBatch * kStep) {
       Vector<T, kWidth> logits[kBatch];
@@ -73,7 +84,7 @@ class Row {
           visit(first + i * kStep + j, static_cast<float>(logits[i][j]));
       }
     }
-    if (const int last = end + threadIdx.x; last < p_.vocab_size)
+    if (const int last = end + threadIdx.x; last < size_)
       visit(last, static_cast<float>(logits_[last]));
   }
 
@@ -98,6 +109,24 @@ class Row {
 
   __device__ __forceinline__ int FirstHighest(uint32_t key, uint32_t token) const {
     return ~static_cast<uint32_t>(Highest(uint64_t{key} << 32 | ~token));
+  }
+
+  __device__ __forceinline__ int FirstHighestInCluster(uint32_t key, uint32_t token) const {
+    uint64_t best = Highest(uint64_t{key} << 32 | ~token);
+    if constexpr (ptx::kHopper) {
+      if (threadIdx.x == 0) shared_.best = best;
+      ptx::ArriveCluster();
+      ptx::WaitCluster();
+      if (threadIdx.x < parts_) {
+        const float4 word = ptx::LoadFromBlock(ptx::SharedAddress(&shared_.best), threadIdx.x);
+        best = uint64_t{__float_as_uint(word.y)} << 32 | __float_as_uint(word.x);
+      }
+      best = Highest(best);
+      // A block stays while others may read from it.
+      ptx::ArriveClusterRelaxed();
+      ptx::WaitCluster();
+    }
+    return ~static_cast<uint32_t>(best);
   }
 
   // A histogram of the next digit, among the keys that have the digits found so far.
@@ -164,20 +193,22 @@ class Row {
   }
 
   const SampleParams& p_;
-  const T* logits_;
   Shared& shared_;
+  const int parts_, first_, size_;
+  const T* logits_;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) SampleKernel(const __grid_constant__ SampleParams p) {
   __shared__ Shared shared;
   ptx::PdlWaitAndTrigger();
-  const int token = Row<T>(p, shared).Choose();
-  if (threadIdx.x > 0) return;
+  const int parts = gridDim.x / p.num_rows, row = blockIdx.x / parts;
+  const int token = Row<T>(p, shared, parts).Choose();
+  if (threadIdx.x > 0 || blockIdx.x % parts > 0) return;
   if (p.out_is_int64) {
-    static_cast<int64_t*>(p.out)[blockIdx.x] = token;
+    static_cast<int64_t*>(p.out)[row] = token;
   } else {
-    static_cast<int32_t*>(p.out)[blockIdx.x] = token;
+    static_cast<int32_t*>(p.out)[row] = token;
   }
 }
 
@@ -186,7 +217,12 @@ __global__ void __launch_bounds__(kThreads) SampleKernel(const __grid_constant__
 void Run(const SampleParams& p, Stream stream) {
   const DeviceScope scope(stream.device);
   VisitElement(p.dtype, [&]<class T>(T) {
-    Kernel(SampleKernel<T>, stream, kThreads).Launch(p.num_rows, &p);
+    const Kernel kernel(SampleKernel<T>, stream, kThreads);
+    const bool shared = p.temperature == 0.0f && p.vocab_size >= kLongRow &&
+                        kernel.BuiltForHopper() && UsesHopperPath(stream.device) &&
+                        p.num_rows <= PropertiesOf(stream.device).multiprocessors / kParts;
+    const int parts = shared ? kParts : 1;
+    kernel.Launch(p.num_rows * parts, &p, true, parts);
   });
 }
 
