@@ -1,8 +1,9 @@
-# Hopper's own instructions get a target of their own, since they assemble for nothing else.
+#Hopper's own instructions get a target of their own, since they assemble for nothing else.
 set(ROPEWALK_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Architectures of the portable kernels")
 if(ROPEWALK_NATIVE)
-  # A GPU that is newer than nvcc runs PTX.
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+#A GPU that is newer than nvcc runs PTX.
+  execute_process(COMMAND ${
+  CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
   set(ROPEWALK_CUDA_ARCHITECTURES "")
   foreach(gpu IN LISTS native_gpus)
     if(known MATCHES "sm_${gpu}\n")
@@ -13,7 +14,7 @@ if(ROPEWALK_NATIVE)
   endforeach()
 endif()
 
-# One small file for each launcher, dtype and head size keeps the build parallel.
+#One small file for each launcher, dtype and head size keeps the build parallel.
 function(add_instances target namespace header)
   string(REPLACE ";" "," dims "${ARGN}")
   set(${namespace}_dims ${dims} PARENT_SCOPE)
@@ -33,14 +34,14 @@ endfunction()
 
 add_library(ropewalk_cuda_sm90 OBJECT linear/few_rows_sm90.cu linear/many_rows_sm90.cu)
 set_target_properties(ropewalk_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-add_instances(ropewalk_cuda_sm90 sm90 sm90/launch 64 128 192 256 512 576)
+add_instances(ropewalk_cuda_sm90 sm90 prefill/launch 64 128 192 256 512 576)
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cc *.cu)
 list(FILTER portable_sources EXCLUDE REGEX "sm90\\.c[cu]$")
 add_library(ropewalk_cuda STATIC ${portable_sources} $<TARGET_OBJECTS:ropewalk_cuda_sm90>)
 set_target_properties(ropewalk_cuda PROPERTIES CUDA_ARCHITECTURES "${ROPEWALK_CUDA_ARCHITECTURES}")
 add_instances(ropewalk_cuda decode decode/kernel 64 128 256 512 576)
-add_instances(ropewalk_cuda sm80 prefill_sm80/kernel 64 128 256)
+add_instances(ropewalk_cuda sm80 prefill/launch 64 128 256)
 
 target_link_libraries(ropewalk_cuda PRIVATE ${CMAKE_DL_LIBS})
 

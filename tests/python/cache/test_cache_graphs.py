@@ -1,5 +1,7 @@
 """A step captured in a CUDA graph serves every later one of the same counts."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -32,7 +34,7 @@ class Replayed:
             buffer.copy_(to_torch(values, "cuda"))
         with checked.cache.step(list(batch), lengths, parents):
             if self.graph is None:
-                self.graph = torch.cuda.CUDAGraph()
+                self.graph = torch.cuda.CUDAGraph(keep_graph=True)
                 with torch.cuda.graph(self.graph):
                     attend = checked.cache.attention
                     self.outputs = [attend(i, qkv, sm_scale=0.1) for i, qkv in enumerate(self.qkv)]
@@ -45,7 +47,7 @@ class Replayed:
             checked.sequences[seq_id].slide()
 
 
-@pytest.mark.parametrize(
+every_kind = pytest.mark.parametrize(
     "settings",
     [
         {},
@@ -56,6 +58,22 @@ class Replayed:
     ],
     ids=["plain", "float32", "sliding", "windows", "fp8"],
 )
+
+
+@every_kind
+def test_a_layer_of_a_mixed_step_is_two_launches(settings):
+    checked = CheckedCache("cuda", **LLAMA | settings)
+    for seq_id, length in enumerate([2000, 14, 0]):
+        checked.start(seq_id, length)
+    mixed = Replayed(checked, 141)
+    mixed.step({0: 40, 1: 1, 2: 100})
+    mixed.step({0: 1, 1: 137, 2: 3})
+    graph, nodes = ctypes.c_void_p(mixed.graph.raw_cuda_graph()), ctypes.c_size_t()
+    assert ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(graph, None, ctypes.byref(nodes)) == 0
+    assert nodes.value == 2 * len(checked.layers)
+
+
+@every_kind
 def test_decode_as_sequences_grow_come_and_go(settings):
     checked = CheckedCache("cuda", **LLAMA | settings)
     for seq_id, length in enumerate([0, 14, 30]):

@@ -84,6 +84,7 @@ BATCHES = {
     "mla in clusters": ([(1, 1000 + 37 * i) for i in range(80)], (128, 1), 576),
     # Alone, each of these sequences has its KV splits spread over the GPU.
     "splits in series": ([(9 + 2 * i, 6144 + 97 * i) for i in range(24)], (32, 8)),
+    "short splits": ([(9 + i % 24, 1536 + 61 * i) for i in range(40)], (32, 8)),
     "splits in clusters": ([(64, 6500 + i) for i in range(12)], (32, 8)),
     "splits among short": ([(20, 30000), *[(40, 300)] * 40, (50, 9000), (100, 17000)], (8, 2)),
     "splits both ways": ([(20, 30000), (96, 6500), (1100, 1100), (70, 9000), (300, 300)], (8, 2)),

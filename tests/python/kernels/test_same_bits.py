@@ -1,8 +1,15 @@
 """A sequence's bits depend on its own data and lengths, and on nothing else."""
 
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import attention_batch
 from arrays import assert_same_bits
 from attention_batch import Batch, Case, make_sequence, make_sequences
 from attention_cases import MLA, TINY_CASES
@@ -82,6 +89,41 @@ def test_one_decode_row_among_many(device, layout, others):
 def test_kv_splits_in_parallel_or_in_series(device):
     parallel, serial = (Batch(TINY_CASES[x], device) for x in ("tiny-splits", "tiny-splits-serial"))
     assert_all_same(by_sequence(parallel), by_sequence(serial)[:1])
+
+
+SHORT_SPLITS = """
+from attention_batch import Batch, Case
+from attention_cases import MLA
+from digests import digest
+
+for case in (
+    Case(((5, 1000), (1, 70), (40, 700)), heads=(8, 2), dim=128),
+    Case(((1, 2000), (1, 300)), heads=(16, 1), **MLA),
+    Case(((1, 1500),), heads=(128, 1), **MLA),
+):
+    batch = Batch(case, "cuda")
+    results = batch.run_guarded()
+    batch.check(*results)
+    print(digest(results))
+"""
+
+
+def short_splits(setting):
+    environment = os.environ | {"ROPEWALK_BATCH_INVARIANT": setting}
+    environment["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(attention_batch.__file__).parent), *map(os.path.abspath, sys.path)]
+    )
+    command = [sys.executable, "-c", SHORT_SPLITS]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.cuda
+def test_without_batch_invariance_a_small_batch_is_split_further():
+    with ThreadPoolExecutor() as pool:
+        on, off, wrong = pool.map(short_splits, ["1", "0", "no"])
+    assert on.returncode == off.returncode == 0, on.stderr + off.stderr
+    assert on.stdout.split()[0] != off.stdout.split()[0]
+    assert 'ROPEWALK_BATCH_INVARIANT is "no"; expected 1 or 0' in wrong.stderr
 
 
 @pytest.mark.parametrize("name", ["apply_rope_pos_ids", "rotary_embedding", "merge_states"])

@@ -183,7 +183,7 @@ add("prefill-long-chunk", ((70, 20000),), heads=(2, 1), dim=128)
 add("prefill-long-window", ((300, 6000),), heads=(2, 1), window=1000, dtype="bfloat16")
 add("prefill-long", ((1500, 1500),), heads=(2, 1), dim=128, layout="ragged")
 
-# Hopper uses split-KV for these. Several blocks share the splits, unless empty sequences make the
+# CUDA uses split-KV for these. Several blocks share the splits, unless empty sequences make the
 # batch look like decode: then one block takes them in series.
 FEW_OVER_MANY = ((20, 6144), (1, 50), (70, 9001), (33, 6143))
 for way, padding in {"parallel": (), "serial": ((0, 0),) * 124}.items():
@@ -192,8 +192,12 @@ for way, padding in {"parallel": (), "serial": ((0, 0),) * 124}.items():
         "dim128": {"dim": 128, "dtype": "bfloat16", "scores": "falling", "page_size": 3},
         "dim256": {"dim": 256, "window": 7000, "soft_cap": 5.0},
         "qk192-v128": {"layout": "pair", "dim": 192, "v_dim": 128, "causal": False},
+        "fp8": {"dim": 128, "fp8": True},
+        "fp8-dim256": {"dim": 256, "dtype": "bfloat16", "fp8": True, "page_size": 1},
+        "fp8-alibi": {"dim": 72, "fp8": True, "alibi": 1},
     }.items():
         add(f"splits-{way}-{name}", FEW_OVER_MANY + padding, heads=(4, 2), **settings)
+add("splits-short", ((9, 1536), (16, 1535), (32, 2100), (64, 3072)), heads=(8, 2), dim=128)
 add("splits-mla", ((1, 6200), (2, 4096)), heads=(40, 1), **MLA)
 add("splits-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads=(16, 1), **MLA)
 
@@ -228,5 +232,6 @@ for name, settings in {
     add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})
 add("tiny-splits", ((20, 6200),), TINY_CASES, heads=(2, 1))
 add("tiny-splits-serial", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
+add("tiny-splits-fp8", ((20, 1600), (1, 300)), TINY_CASES, heads=(2, 1), fp8=True)
 add("tiny-splits-mla", ((1, 8200),), TINY_CASES, heads=(16, 1), **MLA)
 add("tiny-mla128", ((1, 150), (2, 9)), TINY_CASES, heads=(128, 1), **MLA)

@@ -1,10 +1,7 @@
 // Picks the kernels for an attention call.
-#include <utility>
-
 #include "ropewalk/cuda/attention/launchers.h"
-#include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/device.h"
 #include "ropewalk/cuda/runtime/memory.h"
-#include "ropewalk/cuda/runtime/scratch.h"
 
 namespace ropewalk::cuda {
 namespace {
@@ -13,53 +10,51 @@ namespace {
 constexpr int kMaxDecodeRows = 32;
 // One worker combines all splits of its unit, which is slow for many splits as wide as MLA's.
 constexpr int kMaxMlaDecodeKeys = 8192;
+constexpr SplitRule kNarrowSplits{512, 64}, kWideSplits{1024, 512};
 
-// The host sees no lengths, so it launches both kernels, the likelier first.
-template <DType kType, int kDim>
-void RunBoth(AttentionJob job, Stream stream) {
-  const AttentionParams& p = job.params;
-  auto* primary = decode::Launch<kType, kDim>;
-  auto* secondary = sm80::Launch<kType, kDim>;
-  if (!TakesDecodeKernel(job, CeilDiv(p.num_tokens, p.num_sequences)))
-    std::swap(primary, secondary);
-  // No other thread's kernel may come between the two.
-  const Scratch held(stream);
-  primary(job, stream);
-  job.is_secondary = true;
-  secondary(job, stream);
-}
+// Whether the prefill kernel's short splits beat the decode kernel's few.
+bool PrefersShortSplits(const AttentionJob& job) { return job.split_rule.short_splits >= 32; }
 
-// Inline RoPE and FP8 keys must pass through registers, and `wgmma` reads keys from shared memory.
-bool TakesHopperKernel(const AttentionParams& p, Stream stream) {
-  return UsesHopperPath(stream.device) && p.kv_dtype == p.dtype && p.rotation.dim == 0;
+// No rule if no sequence of the call can be split, whatever its index arrays hold. Ragged and
+// padded keys never are: they belong to prompts.
+SplitRule RuleFor(const AttentionParams& p, SplitRule rule) {
+  if (!IsBatchInvariant()) rule.short_splits = kMaxSequenceSplits / p.num_sequences;
+  const bool may_split =
+      !p.table.IsOnePageEach() && rule.MaySplit(MostKeys(p.table, 1), p.least_tokens);
+  return may_split ? rule : SplitRule{};
 }
 
 template <DType kType, int kDim>
 void RunNarrow(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  job.max_decode_tokens = Max(kMaxDecodeRows / job.group.value, 1);
+  job.split_rule = RuleFor(p, kNarrowSplits);
+  const int decode_rows = PrefersShortSplits(job) ? kMaxDecodeRows / 2 : kMaxDecodeRows;
+  job.max_decode_tokens = Max(decode_rows / job.group.value, 1);
   if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1))
     return decode::Launch<kType, kDim>(job, stream);
-  if (TakesHopperKernel(p, stream)) {
-    if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128 && !p.bias)
-      return sm90::Launch<kType, 192>(job, stream);
-    return sm90::Launch<kType, kDim>(job, stream);
-  }
-  if (!TakesDecodeKernel(job, p.least_tokens)) return sm80::Launch<kType, kDim>(job, stream);
-  RunBoth<kType, kDim>(job, stream);
+  const bool fp8 = IsFp8(p.kv_dtype);
+  // Inline RoPE passes through registers, and `wgmma` reads keys from shared memory.
+  if (!UsesHopperPath(stream.device) || p.rotation.dim > 0 || (fp8 && p.bias))
+    return sm80::Launch<kType, kDim>(job, stream);
+  if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128 && !p.bias && !fp8)
+    return sm90::Launch<kType, 192>(job, stream);
+  sm90::Launch<kType, kDim>(job, stream);
 }
 
 template <DType kType, int kDim>
 void RunWide(AttentionJob job, Stream stream) {
   constexpr bool kMla = kDim > kMaxHeadDim;
   const AttentionParams& p = job.params;
-  if (!TakesHopperKernel(p, stream) || (kMla && (!job.values_are_keys || p.bias))) {
+  if (!UsesHopperPath(stream.device) || IsFp8(p.kv_dtype) || p.rotation.dim > 0 ||
+      (kMla && (!job.values_are_keys || p.bias))) {
     job.max_decode_tokens = kMaxCount;
     return decode::Launch<kType, kDim>(job, stream);
   }
   // Hopper's kernel decodes wide heads on `wgmma`, which a sequence must get in any batch.
   job.max_decode_tokens = kMaxDecodeRows / job.group.value;
-  if (kMla) job.max_decode_keys = kMaxMlaDecodeKeys;
+  job.split_rule = RuleFor(p, kWideSplits);
+  if (kMla)
+    job.max_decode_keys = PrefersShortSplits(job) ? kMaxMlaDecodeKeys / 8 : kMaxMlaDecodeKeys;
   sm90::Launch<kType, kDim>(job, stream);
 }
 

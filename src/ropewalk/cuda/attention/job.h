@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ropewalk/core/mask.h"
+#include "ropewalk/cuda/attention/scheduler/kv_splits.h"
 #include "ropewalk/cuda/primitives/divisor.h"
 #include "ropewalk/cuda/primitives/fp8_format.h"
 
@@ -39,8 +40,7 @@ struct AttentionJob {
   Fp8Format fp8;
   int32_t max_decode_tokens = 0;
   int32_t max_decode_keys = kMaxCount;
-  // Two kernels may share a call. They write different rows, so PDL's secondary need not wait.
-  bool is_secondary = false;
+  SplitRule split_rule;  // of the other sequences
   bool values_are_keys = params.ValuesAreKeys();
 };
 

@@ -32,10 +32,12 @@ __device__ __forceinline__ void FinishGather() {
 }
 
 // Walks the tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
-// that are not loaded become zeros; otherwise their rows hold anything.
-template <class Tile, int kElementBytes, bool kZeroFill>
+// that are not loaded become zeros; otherwise their rows hold anything. A gather of fewer than 32
+// rows at a time is slower, and needs fewer registers.
+template <class Tile, int kElementBytes, bool kZeroFill, int kGatherRows = 32>
 class KvLoader {
   static constexpr int kKeys = Tile::kRows;
+  static constexpr bool kLooksAhead = kGatherRows == 32;
 
  public:
   __device__ __forceinline__ KvLoader(const AttentionParams& p, const KeyTiles& tiles, int box_rows)
@@ -55,6 +57,13 @@ class KvLoader {
     if ((lane_ += Boxes()) < 32) return;
     lane_ = 0;
     LookUp();
+  }
+
+  // For each tile, before it is loaded and best before the wait for a free stage.
+  __device__ __forceinline__ void LookUpRows() {
+    if (!kLooksAhead || !__builtin_expect(OfTile(gathered_), 0)) return;
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) rows_.slots[i] = RowAt(key_ + 32 * i + Lane());
   }
 
   // The page of this lane's box as it was looked up, and as the table names it now.
@@ -88,11 +97,11 @@ class KvLoader {
   // Fills a tile that warps read with ordinary loads.
   __device__ __forceinline__ void Load(Tile tile, const TmaDescriptor& tensor,
                                        const Pages<const void>& pages, int dim, ptx::Barrier& full,
-                                       ptx::CacheHint cache_hint) const {
+                                       ptx::CacheHint cache_hint) {
     ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
       ptx::TmaLoad(tile.address + offset, tensor.map, at, full, cache_hint);
     });
-    if (OfTile(gathered_)) {
+    if (__builtin_expect(OfTile(gathered_), 0)) {
       Gather(tile, pages, dim);
       full.AwaitCopies();
       __syncwarp();
@@ -103,7 +112,7 @@ class KvLoader {
   // Fills a tile that `wgmma` reads, in each block of the cluster.
   __device__ __forceinline__ void LoadForCluster(Tile tile, const TmaDescriptor& tensor,
                                                  const Pages<const void>& pages, int dim,
-                                                 ptx::Barrier& full, int cluster_size) const {
+                                                 ptx::Barrier& full, int cluster_size) {
     if (cluster_size == 1) {
       ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
         ptx::TmaLoad(tile.address + offset, tensor.map, at, full, ptx::CacheHint::kEvictNormal);
@@ -113,7 +122,7 @@ class KvLoader {
         ptx::TmaLoadMulticast(tile.address + offset, tensor.map, at, full);
       });
     }
-    if (OfTile(gathered_)) {
+    if (__builtin_expect(OfTile(gathered_), 0)) {
       Gather(tile, pages, dim);
       FinishGather();
     }
@@ -121,6 +130,34 @@ class KvLoader {
   }
 
  private:
+  // The slots of this lane's keys in a tile, which lie 32 apart. The page ids are as they were
+  // read, so nothing waits for them yet. An index of -1 stands for a key that is not loaded.
+  struct Rows {
+    Slot slots[kKeys / 32];
+
+    // Each in turn, since a rolled loop could not index registers.
+    __device__ __forceinline__ Slot Next() {
+      const Slot first = slots[0];
+#pragma unroll
+      for (int i = 1; i < kKeys / 32; ++i) slots[i - 1] = slots[i];
+      return slots[kKeys / 32 - 1] = first;
+    }
+  };
+
+  __device__ __forceinline__ Slot RowAt(int key) const {
+    const bool loaded = tiles_.loaded.Holds(key);
+    const Slot listed = ListedSlot(p_.table, tiles_.sequence.keys, key);
+    return {loaded && p_.table.paged ? p_.table.page_ids.Low(listed.page) : 0,
+            loaded ? listed.index : -1};
+  }
+
+  __device__ __forceinline__ const char* Source(Slot slot, const Pages<const void>& pages) const {
+    const Slot clamped{p_.table.paged ? Clamp(slot.page, 0, p_.table.num_pages - 1) : 0,
+                       slot.index};
+    const char* source = SlotSource(pages, clamped, tiles_.kv_head, kElementBytes);
+    return slot.index < 0 ? nullptr : source;
+  }
+
   __device__ __forceinline__ static int Shift(int box_rows) {
     return box_rows ? __ffs(box_rows) - 1 : 4;
   }
@@ -155,7 +192,7 @@ class KvLoader {
       full.ArriveExpecting((__popc(OfTile(by_tma_)) << shift_) * kPanelWidth * Tile::kPanels);
   }
 
-  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages, int dim) const {
+  __device__ __forceinline__ void Gather(Tile tile, const Pages<const void>& pages, int dim) {
     // FP8 rows may be aligned to 8 bytes only.
     const bool narrow =
         kElementBytes == 1 && (reinterpret_cast<uintptr_t>(pages.data) | pages.page_stride |
@@ -166,23 +203,17 @@ class KvLoader {
     for (int first = 0; first < kKeys; first += 32) {
       const unsigned wanted =
           __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
-      if (!wanted) continue;
-      const int key = key_ + first + Lane();
-      const Sequence& sequence = tiles_.sequence;
-      const char* source = nullptr;
-      if (tiles_.loaded.Holds(key)) {
-        source =
-            SlotSource(pages, Locate(p_.table, sequence.keys, key), tiles_.kv_head, kElementBytes);
+      const char* source = Source(kLooksAhead ? rows_.Next() : RowAt(key_ + first + Lane()), pages);
+      if (!narrow) {
+#pragma unroll 1
+        for (int row = 0; row < 32; row += kGatherRows)
+          GatherRows<kGatherRows>(tile, first + row, source, kElementBytes * dim, row,
+                                  wanted >> row);
+        continue;
       }
 #pragma unroll 1
-      for (int row = 0; row < 32; row += 8) {
-        if (!(wanted >> row & 1)) continue;
-        if (narrow) {
-          GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row);
-        } else {
-          GatherRows<8>(tile, first + row, source, kElementBytes * dim, row);
-        }
-      }
+      for (int row = 0; row < 32; row += 8)
+        GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row, wanted >> row);
     }
   }
 
@@ -195,6 +226,7 @@ class KvLoader {
   Slot slot_;
   int listed_;  // where the page's id is
   unsigned by_tma_, gathered_;
+  Rows rows_;
 };
 
 }  // namespace ropewalk::cuda

@@ -15,13 +15,13 @@ template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream);
 }
 
-// The other sequences, on any GPU.
+// All sequences, on any GPU.
 namespace sm80 {
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream);
 }
 
-// Both, on Hopper.
+// The same, on Hopper.
 namespace sm90 {
 template <DType kType, int kDim>
 void Launch(const AttentionJob& job, Stream stream);

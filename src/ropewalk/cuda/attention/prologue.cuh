@@ -34,42 +34,11 @@ __device__ __forceinline__ void FetchParameters(const Launch& launch) {
   if (word(threadIdx.x / 32) + word(threadIdx.x / 32 + kWarps) == 0x7fffdead) __nanosleep(0);
 }
 
-// PDL wait. Loads before it are speculative and must be checked again. A secondary kernel starts
-// only once its primary has waited, so its inputs are ready.
-__device__ __forceinline__ void AwaitInputs(const AttentionJob& job) {
-  if (!job.is_secondary) ptx::PdlWait();
-  ptx::PdlTrigger();
+// PDL wait, for the warps that hand out work. Loads before it are speculative and must be checked
+// again.
+__device__ __forceinline__ void AwaitInputs() {
+  ptx::PdlWaitAndTrigger();
   ptx::ForgetCachedReads();
-}
-
-// Lets a warp learn, without blocking, whether the PDL wait is over. If not, it has time to
-// schedule speculatively.
-class InputSignal {
- public:
-  static constexpr int kPatience = 500;  // clocks
-
-  __device__ __forceinline__ void Init() {
-    if (threadIdx.x % 32 == 0) ready_.Init(1);
-  }
-  // For one warp that has nothing to do before then.
-  __device__ __forceinline__ void Signal() {
-    if (threadIdx.x % 32 == 0) ready_.Arrive();
-  }
-  // Either returns true, or has awaited the inputs.
-  __device__ __forceinline__ bool HasTimeToSpeculate(const AttentionJob& job,
-                                                     int patience = kPatience) {
-    if (ptx::kHopper && !__any_sync(~0u, ready_.EndsSoon(0, patience))) return true;
-    AwaitInputs(job);
-    return false;
-  }
-
- private:
-  ptx::Barrier ready_;
-};
-
-// Later kernels wait for the secondary alone, so it must outlast its primary.
-__device__ __forceinline__ void EndAttention(const AttentionJob& job) {
-  if (job.is_secondary && blockIdx.x == 0) ptx::PdlWait();
 }
 
 }  // namespace ropewalk::cuda

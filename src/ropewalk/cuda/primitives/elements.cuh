@@ -73,19 +73,17 @@ __device__ __forceinline__ uint32_t Pack(float low, float high) {
   }
 }
 
-// Widens FP8 bytes 1 and 3 of a word, exactly. What is not finite becomes NaN, as infinity times 0.
-template <class T>
-__device__ __forceinline__ uint32_t WidenOddBytes(uint32_t word, const Fp8Format& format) {
+// Widens two FP8 bytes of a word, exactly. What is not finite becomes NaN, as infinity times 0.
+template <class T, int kLow, int kHigh>
+__device__ __forceinline__ uint32_t WidenBytes(uint32_t word, const Fp8Format& format) {
   const auto pair = [](uint32_t bits) { return reinterpret_cast<const Pair<T>&>(bits); };
-  const Pair<T> value =
-      __hmul2(pair((word & 0x80008000) | (word & 0x7f007f00) >> format.shift), pair(format.rebias));
+  uint32_t extended;  // each byte with its sign, to 16 bits
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(extended)
+      : "r"(word), "n"(0x8080 | 0x11 * kLow | 0x1100 * kHigh));
+  const Pair<T> value = __hmul2(pair(extended * format.shift & format.mask), pair(format.rebias));
   const Pair<T> checked = __hfma2(__hmul2(value, pair(format.overflow)), pair(0), value);
   return reinterpret_cast<const uint32_t&>(checked);
-}
-
-template <class T>
-__device__ __forceinline__ uint32_t WidenEvenBytes(uint32_t word, const Fp8Format& format) {
-  return WidenOddBytes<T>(word << 8, format);
 }
 
 __device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) {

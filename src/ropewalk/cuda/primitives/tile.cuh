@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ropewalk/cuda/primitives/elements.cuh"
-#include "ropewalk/cuda/ptx/memory.cuh"
+#include "ropewalk/cuda/ptx/sync.cuh"
 
 namespace ropewalk::cuda {
 
@@ -40,19 +40,26 @@ __device__ __forceinline__ T* FromLane(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
-// Starts copying kCount rows into the tile from `first_row` on. Lane `first_lane` + i gives the
-// source of row i, or null. What a source does not fill becomes zero, since unused memory may hold
-// NaN.
+// Starts copying kCount rows into the tile from `first_row` on, a multiple of kCount. Lane
+// `first_lane` + i gives the source of row i, or null. What a source does not fill becomes zero,
+// since unused memory may hold NaN. Bit i of `wanted` stands for the 8 rows from row i on.
 template <int kCount, int kCopyBytes = kChunkBytes, class Tile>
 __device__ __forceinline__ void GatherRows(Tile tile, int first_row, const char* source,
-                                           int source_bytes, int first_lane = 0) {
+                                           int source_bytes, int first_lane = 0,
+                                           unsigned wanted = ~0u) {
   const int column = Lane() % 8 * kChunkBytes;
+  // A lone warp is slow at instructions that wait for each other, so the shuffles go first.
+  const char* sources[kCount / 4];
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4)
+    sources[i / 4] = FromLane(source, first_lane + i + Lane() / 8);
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
-    const int row = i + Lane() / 8;
-    const char* from = FromLane(source, first_lane + row);
+    if (!(wanted >> i / 8 * 8 & 1)) continue;
+    const char* from = sources[i / 4];
     const int bytes_left = from ? source_bytes - column : 0;
-    const uint32_t to = tile.Chunk(first_row + row, Lane() % 8);
+    const uint32_t to =
+        tile.Chunk(first_row + i % 8 + Lane() / 8, Lane() % 8) + Tile::RowOffset(i / 8 * 8);
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
 #pragma unroll
@@ -65,30 +72,40 @@ __device__ __forceinline__ void GatherRows(Tile tile, int first_row, const char*
   }
 }
 
-// The same for FP8 sources and a tile of T. It returns with the rows written.
-template <class T, int kCount, class Tile>
-__device__ __forceinline__ void GatherWidenedRows(Tile tile, int first_row, const char* source,
-                                                  int source_bytes, const Fp8Format& format) {
-#pragma unroll 2
-  for (int i = 0; i < kCount; i += 4) {
-    const int row = i + Lane() / 8;
-    const auto* from = reinterpret_cast<const uint2*>(FromLane(source, row));
-    uint2 bytes[tile.kPanels];
+// Where a tile of 16-bit rows holds them as FP8, until WidenRows.
+template <int kRows, int kRowBytes, int kBand>
+__device__ __forceinline__ auto Fp8TileIn(Tile<kRows, kRowBytes, kBand> tile) {
+  using Fp8Tile = Tile<kRows, kRowBytes / 2>;
+  return Fp8Tile{tile.address + tile.kBytes - Fp8Tile::kBytes};
+}
+
+// In place, by one warp.
+template <class T, class Tile>
+__device__ __forceinline__ void WidenRows(Tile tile, const Fp8Format& format) {
+  constexpr int kFours = Max(2, 8 / Tile::kPanels);  // of rows at a time
+  const int row = Lane() / 8, chunk = Lane() % 8;
+#pragma unroll 1
+  for (int first = 0; first < Tile::kRows; first += 4 * kFours) {
+    uint2 bytes[kFours][Tile::kPanels];
+    const auto for_each = [&](auto visit) {
 #pragma unroll
-    for (int panel = 0; panel < tile.kPanels; ++panel) {
-      const int chunk = 8 * panel + Lane() % 8;
-      bytes[panel] = from && 8 * chunk < source_bytes ? from[chunk] : uint2{};
-    }
-#pragma unroll
-    for (int panel = 0; panel < tile.kPanels; ++panel) {
-      const uint32_t x02 = WidenEvenBytes<T>(bytes[panel].x, format),
-                     x13 = WidenOddBytes<T>(bytes[panel].x, format);
-      const uint32_t y02 = WidenEvenBytes<T>(bytes[panel].y, format),
-                     y13 = WidenOddBytes<T>(bytes[panel].y, format);
-      ptx::Shared<uint4>(tile.Chunk(first_row + row, 8 * panel + Lane() % 8)) = {
-          LowHalves(x02, x13), HighHalves(x02, x13), LowHalves(y02, y13), HighHalves(y02, y13)};
-    }
+      for (int i = 0; i < kFours * Tile::kPanels; ++i) {
+        const int four = i / Tile::kPanels, panel = i % Tile::kPanels;
+        visit(bytes[four][panel], first + four / 2 * 8, four % 2 * 4 + row, 8 * panel + chunk);
+      }
+    };
+    for_each([&](uint2& eight, int from, int row, int chunk) {
+      eight = ptx::Shared<uint2>(Fp8TileIn(tile).From(from).Byte(row, 8 * chunk));
+    });
+    __syncwarp();
+    for_each([&](uint2 eight, int from, int row, int chunk) {
+      ptx::Shared<uint4>(tile.From(from).Chunk(row, chunk)) = {
+          WidenBytes<T, 0, 1>(eight.x, format), WidenBytes<T, 2, 3>(eight.x, format),
+          WidenBytes<T, 0, 1>(eight.y, format), WidenBytes<T, 2, 3>(eight.y, format)};
+    });
   }
+  ptx::FenceAsyncProxy();
+  __syncwarp();
 }
 
 }  // namespace ropewalk::cuda

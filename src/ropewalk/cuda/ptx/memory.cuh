@@ -12,15 +12,18 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 // Copies 16 or 8 bytes, or writes zeros without reading when `present` is false.
 template <int kBytes>
 __device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, bool present) {
-  const int size = present ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(source), "r"(size)
-                 : "memory");
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.eq.b32 p, %2, 0;\n"
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;\n}" ::"r"(target),
+        "l"(source), "r"(int{present})
+        : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
-                 "r"(size)
-                 : "memory");
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.eq.b32 p, %2, 0;\n"
+        "cp.async.ca.shared.global [%0], [%1], 8, p;\n}" ::"r"(target),
+        "l"(source), "r"(int{present})
+        : "memory");
   }
 }
 

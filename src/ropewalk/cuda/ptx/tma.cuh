@@ -28,11 +28,12 @@ __device__ __forceinline__ void PrefetchBytes(const void* address, uint32_t byte
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
 }
 
-// What lies outside the tensor arrives as zeros.
+// What lies outside the tensor arrives as zeros. On sm_120, `shared::cluster` would be a system
+// call.
 __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int4 at,
                                         Barrier& done, CacheHint cache_hint) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.Address()),
       "l"(static_cast<uint64_t>(cache_hint))
@@ -43,7 +44,7 @@ __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map,
 __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int column,
                                         int row, Barrier& done, CacheHint cache_hint) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
       "l"(&map), "r"(column), "r"(row), "r"(done.Address()), "l"(static_cast<uint64_t>(cache_hint))
       : "memory");

@@ -8,16 +8,26 @@
 namespace ropewalk::cuda {
 namespace {
 
+// The first choice is the default.
+std::string Setting(const std::string& name, std::initializer_list<std::string> choices) {
+  const char* value = std::getenv(name.c_str());
+  if (!value || !*value) return *choices.begin();
+  std::string expected;
+  for (const std::string& choice : choices) {
+    if (choice == value) return choice;
+    expected += (expected.empty() ? "" : " or ") + choice;
+  }
+  throw std::invalid_argument(name + " is \"" + value + "\"; expected " + expected);
+}
+
 bool PortablePathIsForced() {
-  static const bool portable = [] {
-    const char* setting = std::getenv("ROPEWALK_CUDA_PATH");
-    const std::string path = setting ? setting : "";
-    if (!path.empty() && path != "sm80" && path != "sm90") {
-      throw std::invalid_argument("ROPEWALK_CUDA_PATH is \"" + path + "\"; expected sm80 or sm90");
-    }
-    return path == "sm80";
-  }();
+  static const bool portable = Setting("ROPEWALK_CUDA_PATH", {"sm90", "sm80"}) == "sm80";
   return portable;
+}
+
+// The sizes that real GPUs have.
+int ForcedSharedBytes() {
+  return 1024 * std::stoi(Setting("ROPEWALK_CUDA_SHARED_KIB", {"99", "163", "227"}));
 }
 
 }  // namespace
@@ -46,10 +56,10 @@ const DeviceProperties& PropertiesOf(int device) {
     Check(cudaDeviceGetAttribute(&value, which, device), "read the device's properties");
     return value;
   };
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   const DeviceProperties gpu{
       attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrMultiProcessorCount),
-      PortablePathIsForced() ? kLeastSharedBytes
-                             : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      PortablePathIsForced() ? Min(shared_bytes, ForcedSharedBytes()) : shared_bytes,
       attribute(cudaDevAttrL2CacheSize)};
   if (gpu.major < 8) {
     throw std::runtime_error("CUDA device " + std::to_string(device) + " has compute capability " +
@@ -62,8 +72,14 @@ bool UsesHopperPath(int device) {
   return !PortablePathIsForced() && PropertiesOf(device).major == 9;
 }
 
+bool IsBatchInvariant() {
+  static const bool invariant = Setting("ROPEWALK_BATCH_INVARIANT", {"1", "0"}) == "1";
+  return invariant;
+}
+
 unsigned long long IdOf(Stream stream) {
-  unsigned long long id;
+  unsigned long long id = ~0ull;
+  if (IsDefault(stream)) return id;
   Check(cudaStreamGetId(Handle(stream), &id), "query the stream");
   return id;
 }

@@ -35,8 +35,12 @@ struct DeviceProperties {
 
 const DeviceProperties& PropertiesOf(int device);
 
-// ROPEWALK_CUDA_PATH=sm80 makes any GPU run what the smallest do, in as little shared memory.
+// ROPEWALK_CUDA_PATH=sm80 makes any GPU run what the smallest do, in as little shared memory, or in
+// ROPEWALK_CUDA_SHARED_KIB.
 bool UsesHopperPath(int device);
+
+// ROPEWALK_BATCH_INVARIANT=0 lets the size of a batch decide how its keys are split.
+bool IsBatchInvariant();
 
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 inline bool IsDefault(Stream stream) {

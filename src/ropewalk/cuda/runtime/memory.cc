@@ -40,7 +40,10 @@ void* Allocate(size_t bytes, const std::function<cudaError_t(void*, cudaStream_t
 
 void Free(void* memory, size_t bytes, Stream stream) {
   const RelaxedCapture relaxed;
-  Check(cudaFreeAsync(memory, Handle(stream)), "free outgrown scratch memory");
+  int has_pools = 0;  // a virtual GPU may not
+  cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, stream.device);
+  Check(has_pools ? cudaFreeAsync(memory, Handle(stream)) : cudaFree(memory),
+        "free outgrown scratch memory");
   held_bytes -= bytes;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/worker.cuh"
+#include "ropewalk/cuda/runtime/launch.h"
 
 namespace ropewalk::cuda::decode {
 
@@ -31,19 +32,27 @@ struct Bounds {
     return sizeof(float4) * Shape::Result::kBufferWords * buffers_per_worker * workers;
   }
 
-  static KvDescriptors Descriptors(const AttentionJob& job) {
+  static KvDescriptors Descriptors(const AttentionJob& job, const Kernel& kernel, Stream stream) {
+    if (!UsesHopperPath(stream.device) || !kernel.BuiltForHopper()) return {};
     return DescribePages(job.params, Shape::kBand, Shape::KvTile::kPanels);
   }
 
   Plan PlanFor(const AttentionJob& job, void* partial_buffers, int workers, int stages) const {
     // Keys that only one unit reads should not push other data out of L2.
     const bool read_once = job.group.value <= Shape::kTileRows;
+    const AttentionParams& p = job.params;
+    // The other features read memory for a row that does not exist.
+    const bool plain = IsPlain(p.mask) && !p.bias && !p.k_scales && !p.v_scales && !p.sinks &&
+                       !p.mask.tree_indptr && p.rotation.dim == 0;
+    const bool few_rows =
+        int64_t{p.num_tokens} * job.group.value <= int64_t{kBlockRows} * p.num_sequences;
     return {static_cast<float4*>(partial_buffers),
             buffers_per_worker,
             Divisor::Of(workers),
             stages,
             Shape::Bytes(stages),
-            read_once ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal};
+            read_once ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal,
+            !Shape::kWide && plain && few_rows && p.constant_indices};
   }
 };
 

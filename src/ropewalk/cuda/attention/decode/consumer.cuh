@@ -302,8 +302,6 @@ class SegmentConsumer {
 // Returns whether the worker had any work.
 template <class Shape, bool kMayRotate, bool kMayBias, template <class, int> class Gemms = Gemms>
 __device__ __forceinline__ bool Consume(const Worker<Shape>& worker) {
-  AwaitInputs(worker.job);
-  if (WorkerWarp() == 0) worker.signals.inputs.Signal();
   PipelineState state;
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {

@@ -106,8 +106,8 @@ class Gemms {
       ptx::LoadMatrices(bytes, keys.From(key).Chunk(lane_ % 16, 2 * step + lane_ / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i / 2][i % 2] = WidenEvenBytes<T>(bytes[i], fp8_);
-        a[i / 2][i % 2 + 2] = WidenOddBytes<T>(bytes[i], fp8_);
+        a[i / 2][i % 2] = WidenBytes<T, 0, 2>(bytes[i], fp8_);
+        a[i / 2][i % 2 + 2] = WidenBytes<T, 1, 3>(bytes[i], fp8_);
       }
     } else {
 #pragma unroll
@@ -140,8 +140,8 @@ class Gemms {
       ptx::LoadMatricesTransposed(bytes, values.From(key).Chunk(lane_, sixteen));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i / 2][i % 2 * 2] = WidenEvenBytes<T>(bytes[i], fp8_);
-        a[i / 2][i % 2 * 2 + 1] = WidenOddBytes<T>(bytes[i], fp8_);
+        a[i / 2][i % 2 * 2] = WidenBytes<T, 0, 2>(bytes[i], fp8_);
+        a[i / 2][i % 2 * 2 + 1] = WidenBytes<T, 1, 3>(bytes[i], fp8_);
       }
     } else {
 #pragma unroll

@@ -40,19 +40,17 @@ __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
   const auto worker =
       Worker<Shape>::Of(launch.job, launch.plan, signals, decode_shared,
                         is_producer ? warp - kWarps * workers : warp / kWarps, workers);
-  if (is_producer) {
+  if (!is_producer) {
+    Prepare(launch.job, launch.pages);
     worker.signals.Init();
     ptx::FenceAsyncProxy();
-  } else {
-    Prepare(launch.job, launch.pages);
   }
   __syncthreads();
   if (is_producer) {
-    Produce(worker, launch.pages);
+    Produce<32>(worker, launch.pages);
   } else {
     Consume<Shape, !Shape::kFp8 && !Shape::kWide, kMayBias>(worker);
   }
-  EndAttention(launch.job);
 }
 
 template <class Shape>
@@ -75,10 +73,8 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
       job.params.bias ? DecodeKernel<Shape, true> : DecodeKernel<Shape, Shape::kWide>, stream,
       workers * kWorkerThreads, workers * (Shape::Bytes(stages) + sizeof(Signals)));
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers)});
-  const DecodeJob launch{
-      UsesHopperPath(stream.device) && kernel.BuiltForHopper() ? bounds.Descriptors(job)
-                                                               : KvDescriptors{},
-      job, bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages)};
+  const DecodeJob launch{bounds.Descriptors(job, kernel, stream), job,
+                         bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages)};
   kernel.Launch(blocks, &launch);
 }
 

@@ -19,23 +19,30 @@ __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segme
   __syncwarp();
 }
 
-// Under PDL it first schedules speculatively, and prefetches the first tile to L2. Unless the
+// Before the PDL wait it schedules speculatively, and prefetches the first tile to L2. Unless the
 // indices are constant, it checks that schedule after the PDL wait, and makes it again if need be.
-template <class Shape>
-__device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages,
-                                        int patience = InputSignal::kPatience) {
+template <int kGatherRows, class Shape>
+__device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages) {
   const int halves = Shape::HasValueTiles(worker.job) ? 2 : 1;  // K and V
   const AttentionParams& p = worker.job.params;
   Signals& signals = worker.signals;
   StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kWide> scheduler(worker.job);
   PipelineState state;
-  bool speculating = signals.inputs.HasTimeToSpeculate(worker.job, patience);
+  const uint32_t first = worker.plan.warms_up;
+  if (first) {
+    signals.segments.Write(0, Segment::WithoutRows());
+    for (int half = 0; half < 2; ++half) {
+      const PipelineState at = state.Advance(worker.plan.stages);
+      if (Lane() == 0) signals.pipeline.full[at.stage].Arrive();
+    }
+  }
+  bool speculating = ptx::kHopper;
 #pragma unroll 1
-  for (uint32_t count = 0;;) {
-    if (count == 0) scheduler.Begin(worker.grid_index, worker.plan.workers);
+  for (uint32_t count = first;;) {
+    if (count == first) scheduler.Begin(worker.grid_index, worker.plan.workers);
     const Segment segment = scheduler.Next();
-    KvLoader<typename Shape::KvTile, Shape::kElementBytes, false> loader(p, segment,
-                                                                         pages.k.box_rows);
+    KvLoader<typename Shape::KvTile, Shape::kElementBytes, false, kGatherRows> loader(
+        p, segment, pages.k.box_rows);
     if (speculating) {
       speculating = false;
       loader.Prefetch(pages.k);
@@ -46,7 +53,7 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
       } else {
         loader.Prefetch(pages.v);
       }
-      AwaitInputs(worker.job);
+      AwaitInputs();
       if (!p.constant_indices) {
         const int page = loader.PageNow();
         if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) continue;
@@ -56,6 +63,7 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
     if (segment.key_tiles == 0) return;
 #pragma unroll 1
     for (int left = segment.key_tiles;; loader.NextTile()) {
+      loader.LookUpRows();
 #pragma unroll 1
       for (int half = 0; half < halves; ++half) {
         const PipelineState at = state.Advance(worker.plan.stages);

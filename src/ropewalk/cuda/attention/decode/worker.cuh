@@ -16,6 +16,9 @@ struct Plan {
   int stages;        // tiles of K or V in a worker's pipeline
   int worker_bytes;  // of its tiles
   ptx::CacheHint cache_hint;
+  // In a model, other kernels have emptied the instruction cache. So while the cache's RoPE kernel
+  // still runs, the consumers go through a segment without rows.
+  bool warms_up;
 };
 
 template <class Type, bool kIsFp8, int kDim>
@@ -66,12 +69,11 @@ struct Shape {
 struct Signals {
   Pipeline<kMaxStages> pipeline;
   SharedQueue<Segment> segments;
-  InputSignal inputs;
 
+  // For the worker's consumer warps. A warp sets up one barrier at a time, so they share the work.
   __device__ __forceinline__ void Init() {
-    pipeline.Init(kThreads);
-    segments.Init();
-    inputs.Init();
+    if (WorkerWarp() == 1) pipeline.Init(kThreads);
+    if (WorkerWarp() == 2) segments.Init();
   }
 };
 

@@ -40,6 +40,13 @@ struct Segment : KeyTiles {
   int overrun;      // how far into the next worker's range those begin
   int range_tiles;
   int rank;  // among the workers that have work
+
+  // It takes a tile and a combine, and touches no global memory.
+  __device__ __forceinline__ static Segment WithoutRows() {
+    Segment segment{};
+    segment.key_tiles = segment.split_tiles = segment.later_tiles = segment.range_tiles = 1;
+    return segment;
+  }
 };
 
 // Every method is for a whole warp.

@@ -5,7 +5,7 @@
 // processing time first).
 #pragma once
 
-#include "ropewalk/cuda/attention/scheduler/kv_splits.cuh"
+#include "ropewalk/cuda/attention/scheduler/partition.cuh"
 
 namespace ropewalk::cuda {
 
@@ -22,18 +22,15 @@ struct SchedulerParams {
   int cluster_size;  // 1 or 2 blocks, which take neighbouring row tiles and the same keys
   Divisor cluster_rows;
   Divisor kv_heads;
-  SplitRule split_rule;
   int parallel_partials;  // the room for parallel splits
 
   static SchedulerParams Of(const AttentionJob& job, uint32_t* counters, int tile_rows,
-                            int cluster_size, SplitRule split_rule = {},
-                            int parallel_partials = 0) {
+                            int cluster_size, int parallel_partials) {
     return {counters,
             tile_rows,
             cluster_size,
             Divisor::Of(tile_rows * cluster_size),
             Divisor::Of(job.params.num_kv_heads),
-            split_rule,
             parallel_partials};
   }
 };
@@ -81,20 +78,6 @@ class TileScheduler {
       if (next_sequence_ >= job_.params.num_sequences) return {};
       ReadSequences();
     }
-    return WorkTileOf(tile_index);
-  }
-
-  // The same for a warp that needs its registers between work tiles.
-  __device__ __forceinline__ WorkTile FindAndForget(uint32_t tile_index) {
-    Counts before;
-#pragma unroll 1
-    do {
-      if (next_sequence_ >= job_.params.num_sequences) return {};
-      before = through_all_;
-      ReadSequences();
-    } while (!Holds(tile_index));
-    next_sequence_ -= 32;
-    through_all_ = before;
     return WorkTileOf(tile_index);
   }
 
@@ -174,7 +157,7 @@ class TileScheduler {
     parallel_units_ = 0;
     const bool may_split =
         kSplitKv && own_.cluster_tiles > 0 &&
-        plan_.split_rule.MaySplit(own_.sequence.keys.size, own_.sequence.queries.size);
+        job_.split_rule.MaySplit(own_.sequence.keys.size, own_.sequence.queries.size);
     if (__builtin_expect(kSplitKv && __any_sync(kAllLanes, may_split), false)) {
       partition_ = PartitionOf(own_);
       if (IsParallel()) parallel_units_ = Units(own_);
@@ -203,7 +186,7 @@ class TileScheduler {
 
   __device__ __forceinline__ Partition PartitionOf(const Share& share) const {
     if (share.cluster_tiles == 0) return {};
-    return cuda::PartitionOf<kTileKeys>(job_, plan_.split_rule, share.sequence, plan_.tile_rows);
+    return cuda::PartitionOf<kTileKeys>(job_, share.sequence, plan_.tile_rows);
   }
 
   __device__ __forceinline__ uint32_t Units(const Share& share) const {

@@ -3,10 +3,10 @@
 // and hands its weights to the second through shared memory.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/gemms.cuh"
-#include "ropewalk/cuda/attention/prefill_sm90/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/gemms_sm90.cuh"
+#include "ropewalk/cuda/attention/prefill/partials.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 template <class T, class Layout, bool kLeads>
 class WideConsumer {
@@ -154,4 +154,4 @@ class WideConsumer {
   uint32_t handed_ = 0;
 };
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

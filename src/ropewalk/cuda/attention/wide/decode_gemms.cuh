@@ -3,9 +3,9 @@
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/gemms.cuh"
-#include "ropewalk/cuda/attention/prefill_sm90/gemms.cuh"
+#include "ropewalk/cuda/attention/prefill/gemms_sm90.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 template <class Shape, int kBlocks>
 class WideGemms : public decode::Gemms<Shape, kBlocks> {
@@ -68,4 +68,4 @@ class WideGemms : public decode::Gemms<Shape, kBlocks> {
   }
 };
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

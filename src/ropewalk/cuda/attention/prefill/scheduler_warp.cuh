@@ -1,9 +1,9 @@
-// The warp of the Hopper prefill that runs the tile scheduler and queues work tiles for the others.
+// The warp of the prefill that runs the tile scheduler and queues work tiles for the others.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/producer.cuh"
+#include "ropewalk/cuda/attention/prefill/producer.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 // Broadcasts the next tile index across the cluster.
 __device__ __forceinline__ uint32_t BroadcastTileIndex(SharedQueue<uint32_t>& tile_indices,
@@ -11,7 +11,7 @@ __device__ __forceinline__ uint32_t BroadcastTileIndex(SharedQueue<uint32_t>& ti
                                                        int cluster_size) {
   const uint32_t index = use % tile_indices.kCapacity;
   if (ClusterRank(cluster_size) == 0) {
-    if (cluster_size > 1 && Lane() == 0)
+    if (ptx::kHopper && cluster_size > 1 && Lane() == 0)
       tile_indices.ready[index].Send(1, tile_indices.values + index, fetched);
     return __shfl_sync(kAllLanes, fetched, 0);
   }
@@ -23,13 +23,13 @@ template <class Layout>
 __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& shared) {
   // The last cluster sets this bit of the tile index counter, and the GPU starts blocks in order.
   constexpr uint32_t kAllStarted = 1u << 31;
-  const int cluster_size = launch.scheduler.cluster_size;
+  const int cluster_size = Layout::ClusterSize(launch);
   const bool fetches = Lane() == 0 && ClusterRank(cluster_size) == 0;
   const bool last_cluster = blockIdx.x + cluster_size >= gridDim.x;
   TileScheduler<Layout::kKeys, Layout::kSplitKv> scheduler(launch.job, launch.scheduler);
   uint32_t tile_index = scheduler.FirstTileIndex();
   const bool early = Layout::StartsEarly(launch.job);
-  bool speculating = !early && shared.workers[0].inputs.HasTimeToSpeculate(launch.job);
+  bool speculating = ptx::kHopper && !early;
 #pragma unroll 1
   for (uint32_t count = 0;;) {
     const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
@@ -39,16 +39,16 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
         ForEachQueryBox<Layout::QueryTile::kPanels>(
             launch, work, [&](int, int4 at) { ptx::TmaPrefetch(launch.q.map, at); });
       scheduler.Rewind();
-      AwaitInputs(launch.job);
+      AwaitInputs();
       speculating = false;
       continue;
     }
     if (Lane() == 0 && work.key_tiles == 0)
       shared.ending = {scheduler.ParallelUnits(), last_cluster || tile_index >= kAllStarted};
+    shared.work_tiles.Write(count, work);
+    if (early && count == 0) ptx::PdlWait();  // the scratch may still be in use
     if (Lane() == 0 && work.parallel.splits > 0 && work.parallel.unit >= 0)
       launch.splits.units[work.parallel.unit] = work;
-    shared.work_tiles.Write(count, work);
-    if (early && count == 0) ptx::PdlWait();  // the counters may still be in use
     if (fetches && last_cluster && count == 0 && launch.scheduler.parallel_partials > 0) {
       atomicOr(launch.scheduler.counters, kAllStarted);
       ptx::FenceAcrossBlocks();
@@ -63,4 +63,4 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
   if (fetches) scheduler.Leave();
 }
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

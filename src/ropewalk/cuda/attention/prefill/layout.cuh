@@ -1,12 +1,12 @@
-// The sizes and the shared memory of the Hopper kernel.
+// The sizes and the shared memory of the kernel for all sequences.
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/worker.cuh"
-#include "ropewalk/cuda/attention/prefill_epilogue.cuh"
-#include "ropewalk/cuda/attention/prefill_mask.cuh"
+#include "ropewalk/cuda/attention/prefill/epilogue.cuh"
+#include "ropewalk/cuda/attention/prefill/mask.cuh"
 #include "ropewalk/cuda/primitives/pipeline.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 struct SplitMemory {
   float4* partials;  // those of parallel splits, and then each block's own
@@ -20,6 +20,11 @@ struct Ending {
   bool may_wait;  // for all other blocks, since they have started
 };
 
+// The blocks that share the combine.
+struct Combiners {
+  uint32_t count, rank;
+};
+
 struct PrefillJob {
   TmaDescriptor q, out;
   KvDescriptors pages, decode_pages;
@@ -27,29 +32,41 @@ struct PrefillJob {
   SchedulerParams scheduler;
   decode::Plan decode;
   SplitMemory splits;
+  // Of the portable kernel, whose decode workers also take what the GPU has before the layout.
+  int workers, layout_start;
 };
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kConsumerGroups = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
+inline constexpr int kConsumerBarrier = decode::kFirstWorkerBarrier + kConsumerGroups;
 inline constexpr int kPrefillThreads = kGroupThreads * (1 + kConsumerGroups);
-inline constexpr int kTileBytes = 224 * 1024;
 
-template <int kDim, bool kMaySplit, bool kHasBiasCode>
+// What an instance has code for.
+enum Features { kWgmma = 1, kSplits = 2, kBias = 4, kFp8Pages = 8 };
+
+template <int kDim, int kFeatures>
 struct PrefillLayout {
-  static constexpr bool kSplitKv = kMaySplit;
-  static constexpr bool kMayBias = kHasBiasCode;
+  static constexpr bool kHopper = kFeatures & kWgmma;
+  static constexpr bool kSplitKv = kFeatures & kSplits;
+  static constexpr bool kMayBias = kFeatures & kBias;
+  static constexpr bool kFp8 = kFeatures & kFp8Pages;
+  static constexpr bool kMayCluster = kHopper && !kFp8;
+  static constexpr int kTileBytes = (kHopper ? 224 : 96) * 1024;
   static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
   static constexpr int kKeyDim = kDim;
   static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
   static constexpr int kRows = kWide ? 64 : 64 * kConsumerGroups;
-  static constexpr int kKeys = kDim >= 256 ? 64 : 128;
+  static constexpr int kKeys = !kHopper ? 8192 / kDim : kDim >= 256 ? 64 : 128;
   static constexpr int kPartials = kRows / kPartialRows;
   static constexpr int kThreadOutputs = kRows * kValueDim / (kConsumerGroups * kGroupThreads);
   static constexpr int kWorkers = kWide ? 1 : kConsumerGroups;
-  static constexpr int kQueryStages = kDim <= 128 ? 2 : 1;
-  static constexpr int kKvStages = kDim == 64 ? 4 : kWide && !kMla ? 1 : 2;
+  static constexpr int kQueryStages = kDim <= (kHopper ? 128 : 64) ? 2 : 1;
+  static constexpr int kKvStages = !kHopper         ? (kDim > 128 ? 1 : 2)
+                                   : kDim == 64     ? 4
+                                   : kWide && !kMla ? 1
+                                                    : 2;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
   // One copy brings a band of wide rows, where each panel would otherwise take its own.
   using KeyTile = Tile<kKeys, 2 * kKeyDim, kWide ? 8 : kKeys>;
@@ -58,7 +75,7 @@ struct PrefillLayout {
   static constexpr int kKeyStart = kQueryStages * QueryTile::kBytes;
   static constexpr int kValueStart = kKeyStart + kKvStages * KeyTile::kBytes;
   static constexpr int kStagingStart = kValueStart + (kMla ? 0 : kKvStages * ValueTile::kBytes);
-  static_assert(kStagingStart + kRows / 16 * StagingTile::kBytes <= kTileBytes);
+  static_assert(kStagingStart + (kHopper ? kRows / 16 * StagingTile::kBytes : 0) <= kTileBytes);
 
   // The workers of the decode kernel use these first. The swizzle needs each tile at a multiple of
   // 1,024 bytes.
@@ -67,31 +84,41 @@ struct PrefillLayout {
   ptx::Barrier tiles_free;
   Pipeline<kQueryStages> queries;
   Pipeline<kKvStages> keys, values;
+  ptx::Barrier landed[2];  // FP8 keys and values, yet to be widened
   SharedQueue<WorkTile> work_tiles;
   ptx::Barrier work_ending;  // its last keys are about to be loaded
   Ending ending;
+  Combiners combiners;
   SharedQueue<uint32_t> tile_indices;  // from the cluster's first block
   Pipeline<1> handed;                  // from the first warpgroup to the second, with wide heads
   float2 factors[kWide ? kGroupThreads : 1];
 
-  // Short prompts through the cache skip the decode workers, and look up their first pages before
+  __device__ __forceinline__ static int ClusterSize(const PrefillJob& launch) {
+    return kMayCluster ? launch.scheduler.cluster_size : 1;
+  }
+
+  // Prompts through the cache skip the decode workers, and look up their first pages before
   // the PDL wait. Only the consumers then wait, and `tiles_free` passes that on to the producers.
   __device__ __forceinline__ static bool StartsEarly(const AttentionJob& job) {
-    return !kSplitKv && job.params.constant_indices &&
+    return !kWide && job.params.constant_indices &&
            !TakesDecodeKernel(job, job.params.least_tokens);
   }
 
-  // For a whole warp.
-  __device__ __forceinline__ void Init(int cluster_size) {
-    if (Lane() == 0) tiles_free.Init(32 * kConsumerWarps + (cluster_size - 1) * kConsumerWarps);
-    if (Lane() == 0) work_ending.Init(1);
-    queries.Init(32 * kConsumerWarps);
+  // For every warp. A warp sets up one barrier at a time, so they share the work.
+  __device__ __forceinline__ void Init(int warp, int cluster_size) {
+    if (warp == 0) {
+      if (Lane() == 0) tiles_free.Init(32 * kConsumerWarps + (cluster_size - 1) * kConsumerWarps);
+      if (Lane() == 0) work_ending.Init(1);
+      if (kFp8 && Lane() < 2) landed[Lane()].Init(1);
+      if (kWide) handed.Init(kGroupThreads, kGroupThreads);
+    }
+    if (warp == 1) queries.Init(32 * kConsumerWarps);
     // Of a wide head's two warpgroups, only the first reads keys that are not also values.
-    keys.Init((kWide && !kMla ? kConsumerWarps / 2 : kConsumerWarps) * cluster_size);
-    values.Init(kConsumerWarps * cluster_size);
-    if (kWide) handed.Init(kGroupThreads, kGroupThreads);
-    work_tiles.Init();
-    tile_indices.Init();
+    if (warp == 2) keys.Init((kWide && !kMla ? kConsumerWarps / 2 : kConsumerWarps) * cluster_size);
+    if (warp == 3) values.Init(kConsumerWarps * cluster_size);
+    if (warp == 7) work_tiles.Init();
+    if (warp == 11 && cluster_size > 1) tile_indices.Init();
+    if (warp >= 4 && warp / 4 <= kWorkers) workers[warp / 4 - 1].Init();
   }
 
   __device__ __forceinline__ static uint32_t QueryOffset(PipelineState at) {
@@ -117,4 +144,4 @@ struct PrefillLayout {
   }
 };
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

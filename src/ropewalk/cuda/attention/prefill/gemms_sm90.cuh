@@ -5,7 +5,7 @@
 #include "ropewalk/cuda/primitives/tile.cuh"
 #include "ropewalk/cuda/ptx/wgmma.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 // The matrix that starts at `row` and `feature` of a tile.
 template <class Tile>
@@ -56,4 +56,4 @@ __device__ __forceinline__ uint32_t Varying(uint32_t base, uint32_t step) {
   return base + (step >> 31 << 4);
 }
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

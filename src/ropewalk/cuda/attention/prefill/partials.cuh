@@ -2,9 +2,9 @@
 // consumer warp merges each split into the total of those before it.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/layout.cuh"
+#include "ropewalk/cuda/attention/prefill/layout.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 // A lane's words in a partial: its softmax, and then one column for each 8 features of the output.
 // With wide heads, two warps have a part of the partial each.
@@ -68,8 +68,9 @@ __device__ __forceinline__ void PrefetchOwnPartials(const PrefillJob& launch,
                                                     const WorkTile& work) {
   constexpr int kWords = PartialView<Layout>::kPartialWords;
   if (work.first_row + kPartialRows * Lane() >= work.end_row) return;
-  ptx::PrefetchBytes(launch.splits.partials + (OwnPartials<Layout>(launch) + Lane()) * kWords,
-                     kWords * sizeof(float4));
+  if constexpr (ptx::kHopper)
+    ptx::PrefetchBytes(launch.splits.partials + (OwnPartials<Layout>(launch) + Lane()) * kWords,
+                       kWords * sizeof(float4));
 }
 
 // Whether a split is the first or the last of its work tile.
@@ -110,4 +111,4 @@ __device__ __forceinline__ bool EndSplit(const PrefillJob& launch, const WorkTil
   return false;
 }
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

@@ -1,36 +1,23 @@
 // The room that the splits of a call may need, from its shapes alone.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/partials.cuh"
 #include "ropewalk/cuda/runtime/scratch.h"
 
-namespace ropewalk::cuda::sm90 {
-
-template <int kDim>
-inline constexpr SplitRule kSplitRule =
-    kDim > kMaxNarrowDim ? SplitRule{1024, 512} : SplitRule{2048, 0};
-
-// False only if no sequence of the call can be split, whatever its index arrays hold. Ragged and
-// padded keys never are: they belong to prompts.
-template <int kDim>
-bool MaySplit(const AttentionParams& p) {
-  return !p.table.IsOnePageEach() && kSplitRule<kDim>.MaySplit(MostKeys(p.table, 1), 1);
-}
+namespace ropewalk::cuda::prefill {
 
 template <class Layout>
 struct SplitBounds {
   static constexpr size_t kPartialBytes = PartialView<Layout>::kPartialWords * sizeof(float4);
   static constexpr size_t kMostParallelBytes = size_t{Layout::kWide ? 72 : 36} << 20;
 
-  SplitRule rule;
   int own_partials = 0;
   int parallel_partials = 0;
 
   SplitBounds(const AttentionJob& job, int blocks, int cluster_size) {
     const AttentionParams& p = job.params;
     const int keys = MostKeys(p.table, p.num_sequences);
-    if (!Layout::kSplitKv || !MaySplit<Layout::kKeyDim>(p)) return;
-    rule = kSplitRule<Layout::kKeyDim>;
+    if (!Layout::kSplitKv || job.split_rule.least_keys == 0) return;
     own_partials = blocks * Layout::kPartials;
     // Where the shapes speak against parallel splits, their room would be held for nothing.
     const bool like_decode = p.num_tokens <= p.num_sequences && TakesDecodeKernel(job, 1, keys);
@@ -54,4 +41,4 @@ struct SplitBounds {
   }
 };
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

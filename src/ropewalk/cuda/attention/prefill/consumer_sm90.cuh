@@ -4,15 +4,15 @@
 // barrier orders their GEMMs. The steps run on across work tiles, so the pipeline never drains.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/gemms.cuh"
-#include "ropewalk/cuda/attention/prefill_sm90/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/gemms_sm90.cuh"
+#include "ropewalk/cuda/attention/prefill/partials.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 template <class T, class Layout>
-class PrefillConsumer {
+class HopperConsumer {
  public:
-  __device__ __forceinline__ PrefillConsumer(const PrefillJob& launch, Layout& shared, int warp)
+  __device__ __forceinline__ HopperConsumer(const PrefillJob& launch, Layout& shared, int warp)
       : launch_(launch),
         job_(launch.job),
         cluster_size_(launch.scheduler.cluster_size),
@@ -108,15 +108,15 @@ class PrefillConsumer {
     ptx::FenceRegisters(out_);
     const typename Layout::QueryTile queries{Varying(base_, use_) +
                                              Layout::QueryOffset(QueryState())};
-    sm90::StartScores<T>(scores_, queries.From(64 * Group()),
-                         typename Layout::KeyTile{base_ + Layout::KeyOffset(KvState(use_))});
+    prefill::StartScores<T>(scores_, queries.From(64 * Group()),
+                            typename Layout::KeyTile{base_ + Layout::KeyOffset(KvState(use_))});
   }
 
   __device__ __forceinline__ void StartOutput() {
     shared_.values.WaitUntilFull(KvState(use_ - 1));
-    sm90::StartOutput<T>(out_, weights_,
-                         typename Layout::ValueTile{base_ + Layout::ValueOffset(KvState(use_ - 1))},
-                         has_output_);
+    prefill::StartOutput<T>(
+        out_, weights_, typename Layout::ValueTile{base_ + Layout::ValueOffset(KvState(use_ - 1))},
+        has_output_);
   }
 
   __device__ __forceinline__ void EndScores() {
@@ -213,4 +213,4 @@ class PrefillConsumer {
   float out_[Layout::kThreadOutputs];
 };
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

@@ -1,11 +1,11 @@
 // The split-KV combine for parallel splits, inside the same launch. When the work tiles run out,
-// the consumer warps of all blocks meet at a grid-wide counter. Each then merges a few columns of
+// all blocks meet at a grid-wide counter. Each consumer warp then merges a few columns of
 // one partial through all the splits, in order.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/partials.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 inline constexpr int kCombineColumns = 4;
 
@@ -13,9 +13,9 @@ inline constexpr int kCombineColumns = 4;
 template <class T, class Layout>
 __device__ __forceinline__ void CombineColumns(const PrefillJob& launch, const WorkTile& work,
                                                int partial, int first_column, uint32_t stages) {
-  constexpr int kStages = 8;
+  constexpr int kStages = Layout::kHopper ? 8 : 4;
   constexpr int kWordBytes = 32 * sizeof(float4), kSplitBytes = (1 + kCombineColumns) * kWordBytes;
-  static_assert(kStages * kSplitBytes <= kTileBytes / kConsumerWarps);
+  static_assert(kStages * kSplitBytes <= Layout::kTileBytes / kConsumerWarps);
   using Part = PartialView<Layout>;
   const AttentionJob& job = launch.job;
   const AttentionParams& p = job.params;
@@ -69,30 +69,17 @@ __device__ __forceinline__ void CombineColumns(const PrefillJob& launch, const W
   }
 }
 
-// The warps that share the combine.
-struct Combiners {
-  uint32_t count, rank;
-};
-
-// For every consumer warp of the grid. A block that waited while another had yet to start could
-// keep it off the GPU for good, so it may only leave; then the count is 0.
-__device__ __forceinline__ Combiners MeetOtherWarps(uint32_t* counters, bool may_wait) {
-  constexpr uint32_t kWaiting = 1 << 16;  // the low half counts the warps that have arrived
-  Combiners combiners{};
-  __syncwarp();
-  if (Lane() == 0) {
-    ptx::FenceAcrossBlocks();
-    uint32_t word = atomicAdd(counters, may_wait ? kWaiting + 1 : 1);
-    if (may_wait) {
-      combiners.rank = word / kWaiting;
-      for (word += kWaiting + 1; word % kWaiting < gridDim.x * kConsumerWarps;
-           word = ptx::LoadRelaxed(counters))
-        __nanosleep(100);
-      ptx::FenceAcrossBlocks();
-      combiners.count = word / kWaiting;
-    }
-  }
-  return {__shfl_sync(kAllLanes, combiners.count, 0), __shfl_sync(kAllLanes, combiners.rank, 0)};
+// For one thread of every block. A block that waited while another had yet to start could keep it
+// off the GPU for good, so it may only leave; then the count is 0.
+__device__ __forceinline__ Combiners MeetOtherBlocks(uint32_t* counters, bool may_wait) {
+  constexpr uint32_t kWaiting = 1 << 16;  // the low half counts the blocks that have arrived
+  ptx::FenceAcrossBlocks();
+  uint32_t word = atomicAdd(counters, may_wait ? kWaiting + 1 : 1);
+  if (!may_wait) return {};
+  const uint32_t rank = word / kWaiting;
+  for (word += kWaiting + 1; word % kWaiting < gridDim.x;) word = ptx::LoadRelaxed(counters);
+  ptx::FenceAcrossBlocks();
+  return {word / kWaiting, rank};
 }
 
 template <class T, class Layout>
@@ -102,14 +89,20 @@ __device__ __forceinline__ void CombineParallelSplits(const PrefillJob& launch, 
   const Ending ending = shared.ending;
   if (__builtin_expect(ending.parallel_units == 0, true)) return;
   uint32_t* counters = launch.splits.counters;
-  const Combiners combiners = MeetOtherWarps(counters, ending.may_wait);
-  if (combiners.count == 0) return;
+  const bool leads = warp == 0 && Lane() == 0;
+  ptx::SyncNamed(kConsumerBarrier, 32 * kConsumerWarps);
+  if (leads) shared.combiners = MeetOtherBlocks(counters, ending.may_wait);
   __syncwarp();
-  const uint32_t passed = Lane() == 0 ? atomicInc(counters + 1, combiners.count - 1) : 0;
-  const uint32_t stages = ptx::SharedAddress(shared.tiles) + warp * (kTileBytes / kConsumerWarps);
+  ptx::SyncNamed(kConsumerBarrier, 32 * kConsumerWarps);
+  const Combiners combiners = shared.combiners;
+  if (combiners.count == 0) return;
+  const uint32_t passed = leads ? atomicInc(counters + 1, combiners.count - 1) : 0;
+  const uint32_t stages =
+      ptx::SharedAddress(shared.tiles) + warp * (Layout::kTileBytes / kConsumerWarps);
   const uint32_t tasks = ending.parallel_units * Layout::kPartials * kPartialTasks;
 #pragma unroll 1
-  for (uint32_t task = combiners.rank; task < tasks; task += combiners.count) {
+  for (uint32_t task = warp * combiners.count + combiners.rank; task < tasks;
+       task += kConsumerWarps * combiners.count) {
     const uint32_t partials = task / kPartialTasks, column = task % kPartialTasks * kCombineColumns;
     const int partial = partials / ending.parallel_units;
     const WorkTile work = launch.splits.units[partials % ending.parallel_units];
@@ -117,7 +110,7 @@ __device__ __forceinline__ void CombineParallelSplits(const PrefillJob& launch, 
         8 * column < launch.job.params.v_dim)
       CombineColumns<T, Layout>(launch, work, partial, column, stages);
   }
-  if (Lane() == 0 && passed == combiners.count - 1) counters[0] = 0;
+  if (leads && passed == combiners.count - 1) counters[0] = 0;
 }
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

@@ -1,20 +1,22 @@
-// The TMA producer warps of the Hopper prefill, one each for K, V and Q. Each follows the queue of
+// The producer warps of the prefill, one each for K, V and Q. Each follows the queue of
 // work tiles, waits for an empty stage, and issues the loads that complete its full barrier.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill_sm90/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/partials.cuh"
 #include "ropewalk/cuda/attention/prologue.cuh"
 
-namespace ropewalk::cuda::sm90 {
+namespace ropewalk::cuda::prefill {
 
 template <int kPanels, class Copy>
 __device__ __forceinline__ void ForEachQueryBox(const PrefillJob& launch, const WorkTile& work,
                                                 Copy copy) {
   const PackedRow first = Unpack(launch.job, work.sequence, work.kv_head, work.first_row);
-  if (launch.q.box_rows == 0 || !ptx::ElectOne()) return;
+  if constexpr (ptx::kHopper) {
+    if (launch.q.box_rows == 0 || !ptx::ElectOne()) return;
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel)
-    copy(panel, BoxAt(launch.job.params, work.sequence, first, 64 * panel));
+    for (int panel = 0; panel < kPanels; ++panel)
+      copy(panel, BoxAt(launch.job.params, work.sequence, first, 64 * panel));
+  }
 }
 
 // Rows past the work tile's end get whatever follows them. They are never written out.
@@ -27,10 +29,10 @@ __device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const Work
   });
   if (launch.q.box_rows == 0) {
 #pragma unroll 1
-    for (int row = 0; row < kRows; row += 8) {
-      GatherRows<8>(
+    for (int row = 0; row < kRows; row += 32) {
+      GatherRows<32>(
           tile, row,
-          QuerySource(launch.job, work.sequence, work.kv_head, work.first_row + row + Lane() % 8),
+          QuerySource(launch.job, work.sequence, work.kv_head, work.first_row + row + Lane()),
           2 * launch.job.params.qk_dim);
     }
     FinishGather();
@@ -51,51 +53,54 @@ __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
   __syncwarp();
 }
 
-template <class Layout>
-__device__ __forceinline__ void ProduceKeys(const PrefillJob& launch, Layout& shared) {
+// For K or for V.
+template <class T, bool kValues, class Layout>
+__device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& shared) {
+  using Tile = std::conditional_t<kValues, typename Layout::ValueTile, typename Layout::KeyTile>;
+  using Loaded = std::conditional_t<Layout::kFp8, decltype(Fp8TileIn(Tile{})), Tile>;
   const AttentionParams& p = launch.job.params;
+  const TmaDescriptor& tensor = kValues ? launch.pages.v : launch.pages.k;
+  const Pages<const void>& pages = kValues ? p.v : p.k;
+  const int dim = kValues ? p.v_dim : p.qk_dim, cluster_size = Layout::ClusterSize(launch);
+  auto& pipeline = kValues ? shared.values : shared.keys;
 #pragma unroll 1
   for (uint32_t count = 0, use = 0;; ++count) {
     const WorkTile& work = shared.work_tiles.Read(count);
     if (work.key_tiles == 0) return;
-    KvLoader<typename Layout::KeyTile, 2, Layout::kMla> loader(p, work, launch.pages.k.box_rows);
+    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kValues || Layout::kMla> loader(
+        p, work, Layout::kHopper ? tensor.box_rows : 0);
     int combine_at = 2 * work.split_tiles;
 #pragma unroll 1
     for (int tile = 1, tiles = work.key_tiles; tile <= tiles; ++tile, ++use) {
-      if (tile == tiles && Lane() == 0) shared.work_ending.Arrive();
+      if (!kValues && tile == tiles && Lane() == 0) shared.work_ending.Arrive();
       // Wide heads leave room for too few tiles to hide the time that memory takes.
-      if (Layout::kWide) loader.Prefetch(launch.pages.k, launch.scheduler.cluster_size);
+      if (Layout::kWide) loader.Prefetch(tensor, cluster_size);
+      loader.LookUpRows();
       if (use == 0) shared.tiles_free.Wait(0);
-      const PipelineState at = shared.keys.At(use);
-      shared.keys.WaitUntilEmpty(at);
-      loader.LoadForCluster(shared.Keys(at), launch.pages.k, p.k, p.qk_dim,
-                            shared.keys.full[at.stage], launch.scheduler.cluster_size);
+      const PipelineState at = pipeline.At(use);
+      const Tile stage{kValues ? shared.Values(at).address : shared.Keys(at).address};
+      ptx::Barrier& full = pipeline.full[at.stage];
+      pipeline.WaitUntilEmpty(at);
+      if constexpr (Layout::kFp8) {
+        loader.Load(Fp8TileIn(stage), tensor, pages, dim, shared.landed[kValues],
+                    ptx::CacheHint::kEvictNormal);
+      } else if constexpr (Layout::kHopper) {
+        loader.LoadForCluster(stage, tensor, pages, dim, full, cluster_size);
+      } else {
+        loader.Load(stage, tensor, pages, dim, full, ptx::CacheHint::kEvictNormal);
+      }
       if (tile < tiles) loader.NextTile();
-      if (Layout::kSplitKv && tile == min(combine_at, tiles) && tile > work.split_tiles) {
+      if constexpr (Layout::kFp8) {
+        if (tile < tiles) loader.Prefetch(tensor);
+        shared.landed[kValues].Wait(use & 1);
+        WidenRows<T>(stage, launch.job.fp8);
+        if (Lane() == 0) full.Arrive();
+      }
+      if (!kValues && Layout::kSplitKv && tile == min(combine_at, tiles) &&
+          tile > work.split_tiles) {
         PrefetchOwnPartials<Layout>(launch, work);
         combine_at += work.split_tiles;
       }
-    }
-  }
-}
-
-template <class Layout>
-__device__ __forceinline__ void ProduceValues(const PrefillJob& launch, Layout& shared) {
-  const AttentionParams& p = launch.job.params;
-#pragma unroll 1
-  for (uint32_t count = 0, use = 0;; ++count) {
-    const WorkTile& work = shared.work_tiles.Read(count);
-    if (work.key_tiles == 0) return;
-    KvLoader<typename Layout::ValueTile, 2, true> loader(p, work, launch.pages.v.box_rows);
-#pragma unroll 1
-    for (int left = work.key_tiles; left > 0; --left, ++use) {
-      if (Layout::kWide) loader.Prefetch(launch.pages.v, launch.scheduler.cluster_size);
-      if (use == 0) shared.tiles_free.Wait(0);
-      const PipelineState at = shared.values.At(use);
-      shared.values.WaitUntilEmpty(at);
-      loader.LoadForCluster(shared.Values(at), launch.pages.v, p.v, p.v_dim,
-                            shared.values.full[at.stage], launch.scheduler.cluster_size);
-      if (left > 1) loader.NextTile();
     }
   }
 }
@@ -115,4 +120,4 @@ __device__ __forceinline__ void ProduceQueries(const PrefillJob& launch, Layout&
   }
 }
 
-}  // namespace ropewalk::cuda::sm90
+}  // namespace ropewalk::cuda::prefill

@@ -1,0 +1,87 @@
+// The host side of the kernel for all sequences: tile and cluster sizes, TMA descriptors and
+// scratch.
+#pragma once
+
+#include "ropewalk/cuda/attention/decode/bounds.cuh"
+#include "ropewalk/cuda/attention/launchers.h"
+#include "ropewalk/cuda/attention/prefill/kernel.cuh"
+#include "ropewalk/cuda/attention/prefill/split_bounds.cuh"
+#include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/scratch.h"
+
+namespace ropewalk::cuda::prefill {
+
+template <DType kType, int kDim, int kFeatures>
+void Launch(const AttentionJob& job, Stream stream) {
+  using Layout = PrefillLayout<kDim, kFeatures>;
+  using Shape = decode::Shape<Element<kType>, Layout::kFp8, kDim == 192 ? 256 : kDim>;
+  static_assert(sizeof(Layout) <= (Layout::kHopper ? 227 * 1024 : kLeastSharedBytes));
+  const AttentionParams& p = job.params;
+  const DeviceProperties& gpu = PropertiesOf(stream.device);
+  const int group = job.group.value;
+  const int tile_rows = group <= Layout::kRows ? Layout::kRows / group * group : Layout::kRows;
+  // Two blocks that share their keys halve the reads from L2, unless one is often left without
+  // rows.
+  const int mean_rows = p.num_tokens * group / p.num_sequences;
+  const bool pairs =
+      mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0);
+  const int cluster_size = Layout::kMayCluster && kDim > 64 && pairs ? 2 : 1;
+  const int layout_start =
+      Layout::kHopper ? 0 : (gpu.shared_bytes_per_block - sizeof(Layout)) / 1024 * 1024;
+  const int tile_bytes = layout_start + Layout::kTileBytes;
+  const int workers =
+      Layout::kHopper || Shape::StagesWithin(tile_bytes / 2) >= 2 ? Layout::kWorkers : 1;
+  const Kernel kernel(AttentionKernel<Shape, Layout>, stream, kPrefillThreads,
+                      layout_start + sizeof(Layout));
+  const int blocks = gpu.multiprocessors / cluster_size * cluster_size;
+  const decode::Bounds<Shape> bounds(job);
+  const SplitBounds<Layout> splits(job, blocks, cluster_size);
+  const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers), splits.Bytes()});
+  PrefillJob launch{.decode_pages = bounds.Descriptors(job, kernel, stream),
+                    .job = job,
+                    .scheduler = SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows,
+                                                     cluster_size, splits.parallel_partials),
+                    .decode = bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers,
+                                             Shape::StagesWithin(tile_bytes / workers)),
+                    .splits = splits.MemoryIn(scratch),
+                    .workers = workers,
+                    .layout_start = layout_start};
+  if (Layout::kHopper) launch.q = DescribeRows(p, p.q, p.padding.q_gap, p.qk_dim, tile_rows);
+  if (Layout::kHopper && tile_rows % 16 == 0)
+    launch.out = DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},
+                              p.padding.out_gap, p.v_dim, 16);
+  if (Layout::kHopper)
+    launch.pages =
+        Layout::kWide ? DescribePages(p, 8, Layout::KeyTile::kPanels) : DescribePages(p, 64, 1);
+  kernel.Launch(blocks, &launch, true, cluster_size);
+}
+
+}  // namespace ropewalk::cuda::prefill
+
+namespace ropewalk::cuda {
+
+template <DType kType, int kDim>
+void sm80::Launch(const AttentionJob& job, Stream stream) {
+  using enum prefill::Features;
+  if (IsFp8(job.params.kv_dtype))
+    return prefill::Launch<kType, kDim, kSplits | kBias | kFp8Pages>(job, stream);
+  prefill::Launch<kType, kDim, kSplits | kBias>(job, stream);
+}
+
+// Prompts are up to 8% faster in a kernel without split-KV, and the code for a bias would make the
+// others spill. The instances of 192 and for MLA take no bias.
+template <DType kType, int kDim>
+void sm90::Launch(const AttentionJob& job, Stream stream) {
+  using enum prefill::Features;
+  if constexpr (kDim <= kMaxNarrowDim) {
+    if constexpr (kDim != 192) {
+      if (job.params.bias) return prefill::Launch<kType, kDim, kWgmma | kBias>(job, stream);
+      if (IsFp8(job.params.kv_dtype))
+        return prefill::Launch<kType, kDim, kWgmma | kSplits | kFp8Pages>(job, stream);
+    }
+    if (job.split_rule.least_keys == 0) return prefill::Launch<kType, kDim, kWgmma>(job, stream);
+  }
+  prefill::Launch<kType, kDim, kWgmma | kSplits | (kDim == kMaxHeadDim ? kBias : 0)>(job, stream);
+}
+
+}  // namespace ropewalk::cuda
