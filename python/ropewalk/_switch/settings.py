@@ -102,6 +102,11 @@ def in_config(config: Mapping[str, Any], cache: Settings) -> Settings:
         if scalar := config.get("query_pre_attn_scalar"):
             found["attn_score_scaling_factor"] = (cache["head_dim"] / scalar) ** 0.5
     plain = cache["rope_mode"] != "none" and not cache.get("rope_scaling")
+    # transformers 5 keeps the base and width in this dict. MLC misses them, and takes its defaults.
+    if plain and cache.get("rope_theta", 1e4) == 1e4 and scaling.get("rope_theta"):
+        found["rope_theta"] = scaling["rope_theta"]
+    if plain and _type_of(scaling) == "default" and (part := scaling.get("partial_rotary_factor")):
+        found["rotary_dim"] = int(cache["head_dim"] * part)
     if plain and cache.get("rope_scale", 1) == 1 and _type_of(scaling) != "default":
         lengths = "max_position_embeddings", "original_max_position_embeddings"
         found["rope_scaling"] = {key: config[key] for key in lengths if config.get(key)} | scaling

@@ -17,6 +17,7 @@ from cache_model import CheckedCache, is_ours
 pytestmark = pytest.mark.compiler
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}
+UNSCALED = {"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.25}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GEMMA_3 = {"attn_kind": ["mha_sliding"] * 5 + ["mha"], "rope_theta": 1e6}
 GEMMA_3_NEEDS = {"layer_sliding_window_size": 8, "sliding_rope_theta": 2e4, "rope_scaling": LINEAR}
@@ -140,6 +141,8 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         ),
         ({"model_type": "qwen3", "rope_scaling": YARN}, {}, {"rope_scaling": YARN}),
         ({"rope_scaling": LINEAR}, {"rope_scale": 0.125}, {}),
+        ({"rope_parameters": UNSCALED}, {"rotary_dim": 8}, {"rope_theta": 5e5, "rotary_dim": 4}),
+        ({"rope_parameters": UNSCALED}, {"rope_theta": 2e4}, {"rotary_dim": 4}),
     ],
     ids=[
         "gemma3",
@@ -148,6 +151,8 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         "gemma2",
         "qwen3",
         "passed already",
+        "base and width in transformers 5",
+        "a base that the model chose",
     ],
 )
 def test_the_config_supplies_what_the_model_drops(config, passed, needs, tmp_path):
