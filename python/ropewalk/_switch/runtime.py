@@ -44,7 +44,7 @@ def _create_ours(
     if changes := settings.chosen_for({"rope_mode": "none"} | cache):
         text = encode(**cache | changes)
     result = create(sizes, stages, text, example, factors)
-    _announce(cache, example, "")
+    _announce(cache | changes, sizes[1], example, "")
     return result
 
 
@@ -54,7 +54,8 @@ def _create_in_place_of_tvms(stock: tvm_ffi.Function, *args: Any) -> Any:
         return stock(*args)
     try:
         cache = _describe(args)
-        text = encode(**cache | settings.in_place_of_tvms(cache))
+        cache |= settings.in_place_of_tvms(cache)
+        text = encode(**cache)
         sizes = tvm_ffi.Shape(args[0][:5])
         result = _library.function("create_paged_kv_cache")(sizes, args[1], text, args[12], None)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -65,7 +66,7 @@ def _create_in_place_of_tvms(stock: tvm_ffi.Function, *args: Any) -> Any:
             ) from None
         _logger.warning("ropewalk leaves this KV cache on the library's own kernels: %s", reason)
         return stock(*args)
-    _announce(cache, args[12], ", in place of the library's own kernels")
+    _announce(cache, sizes[1], args[12], ", in place of the library's own kernels")
     return result
 
 
@@ -97,7 +98,10 @@ def _describe(args: tuple[Any, ...]) -> settings.Settings:
     return cache | rotation_of(args[24], example, qo_heads, kv_heads, head_dim, theta, scale)
 
 
-def _announce(cache: settings.Settings, example: Any, note: str) -> None:
+def _announce(cache: settings.Settings, capacity: int, example: Any, note: str) -> None:
+    # Nothing stops a sequence from outgrowing the frequencies that were chosen for it.
+    if (length := cache.get("rope_scaling_length") or capacity) < capacity:
+        note += f"; its RoPE suits texts of up to {length} tokens (rope_scaling_length)"
     # A warning, because that level shows without any setup.
     _logger.warning(
         "ropewalk serves this KV cache (%s layers, %s/%s heads of %s, %s on %s)%s",

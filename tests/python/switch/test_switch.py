@@ -174,6 +174,17 @@ def test_longrope_is_that_of_the_trained_length_in_a_large_pool():
         check(stock_models.create_cache(executable), rope_scaling=whole, rope_scaling_length=length)
 
 
+def test_a_pool_that_outlasts_the_rope_says_so(caplog):
+    config = {"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 64}
+    for settings, ending in [
+        ({}, "suits texts of up to 64 tokens (rope_scaling_length)"),
+        ({"rope_scaling_length": 2**20}, "on cpu:0)"),
+    ]:
+        with ropewalk.relax.use(config=config, **settings):
+            stock_models.create_cache(compiled())
+        assert caplog.messages[-1].endswith(ending)
+
+
 def test_a_model_that_rotates_by_itself_gets_the_right_yarn():
     from tvm.relax.frontend.nn.llm import position_embedding
 
