@@ -132,3 +132,21 @@ def test_several_answers_to_one_prompt_under_a_window():
     for _ in range(45):
         checked.step({1: 1, 2: 1})
     checked.check_no_leak()
+
+
+@pytest.mark.parametrize("kinds", [["mha_sliding", "mha"], ["mha_sliding"] * 2])
+def test_drafts_are_verified_as_trees_while_the_engine_sets_the_layers_window(kinds):
+    """The engine gives Gemma's window to every sequence, though its full layers need all keys."""
+    settings = {"attn_kind": kinds, "layer_sliding_window_size": 20}
+    arguments = stock_models.creation_arguments("cpu", support_sliding_window=True)
+    with ropewalk.relax.use(**settings):
+        cache = tvm.get_global_func("vm.builtin.paged_attention_kv_cache_create")(*arguments)
+    checked = CheckedCache("cpu", "builtins", raw=cache, rope_mode="normal", **settings)
+    checked.add(0, 1)
+    for seq_id in 0, 1:
+        checked.cache.window(seq_id, 20)
+    checked.step({0: 45, 1: 15})
+    for accepted in range(4):
+        checked.step({0: [-1, 0, 1, 2], 1: [-1, 0, 1, 2]})
+        checked.commit({0: accepted, 1: 3 - accepted})
+    checked.check_everything()
