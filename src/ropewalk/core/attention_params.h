@@ -87,7 +87,7 @@ struct AttentionParams {
   int32_t num_kv_heads = 0;
   int32_t qk_dim = 0;
   int32_t v_dim = 0;
-  // Bounds on a sequence's number of queries, where the host knows them. They save launches.
+  // Bounds on a sequence's number of queries, where the host knows them. They narrow the launch.
   int32_t least_tokens = 0;
   int32_t most_tokens = kMaxCount;
 

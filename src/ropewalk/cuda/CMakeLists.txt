@@ -1,9 +1,8 @@
-#Hopper's own instructions get a target of their own, since they assemble for nothing else.
+# Hopper's own instructions get a target of their own, since they assemble for nothing else.
 set(ROPEWALK_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "Architectures of the portable kernels")
 if(ROPEWALK_NATIVE)
-#A GPU that is newer than nvcc runs PTX.
-  execute_process(COMMAND ${
-  CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+  # A GPU that is newer than nvcc runs PTX.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
   set(ROPEWALK_CUDA_ARCHITECTURES "")
   foreach(gpu IN LISTS native_gpus)
     if(known MATCHES "sm_${gpu}\n")
@@ -14,7 +13,7 @@ if(ROPEWALK_NATIVE)
   endforeach()
 endif()
 
-#One small file for each launcher, dtype and head size keeps the build parallel.
+# One small file for each launcher, dtype and head size keeps the build parallel.
 function(add_instances target namespace header)
   string(REPLACE ";" "," dims "${ARGN}")
   set(${namespace}_dims ${dims} PARENT_SCOPE)

@@ -15,27 +15,27 @@ constexpr SplitRule kNarrowSplits{512, 64}, kWideSplits{1024, 512};
 // Whether the prefill kernel's short splits beat the decode kernel's few.
 bool PrefersShortSplits(const AttentionJob& job) { return job.split_rule.short_splits >= 32; }
 
-// No rule if no sequence of the call can be split, whatever its index arrays hold. Ragged and
-// padded keys never are: they belong to prompts.
+// No rule if no sequence of the call can be split, whatever its index arrays hold. Ragged
+// keys never are: they belong to prompts.
 SplitRule RuleFor(const AttentionParams& p, SplitRule rule) {
   if (!IsBatchInvariant()) rule.short_splits = kMaxSequenceSplits / p.num_sequences;
-  const bool may_split =
-      !p.table.IsOnePageEach() && rule.MaySplit(MostKeys(p.table, 1), p.least_tokens);
+  const bool may_split = p.table.paged && rule.MaySplit(MostKeys(p.table, 1), p.least_tokens);
   return may_split ? rule : SplitRule{};
 }
 
 template <DType kType, int kDim>
 void RunNarrow(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
-  job.split_rule = RuleFor(p, kNarrowSplits);
+  const bool fp8 = IsFp8(p.kv_dtype);
+  // Inline RoPE passes through registers, and `wgmma` reads keys from shared memory.
+  const bool portable = !UsesHopperPath(stream.device) || p.rotation.dim > 0 || (fp8 && p.bias);
+  // Hopper's instance for a bias does not split.
+  if (portable || !p.bias) job.split_rule = RuleFor(p, kNarrowSplits);
   const int decode_rows = PrefersShortSplits(job) ? kMaxDecodeRows / 2 : kMaxDecodeRows;
   job.max_decode_tokens = Max(decode_rows / job.group.value, 1);
   if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1))
     return decode::Launch<kType, kDim>(job, stream);
-  const bool fp8 = IsFp8(p.kv_dtype);
-  // Inline RoPE passes through registers, and `wgmma` reads keys from shared memory.
-  if (!UsesHopperPath(stream.device) || p.rotation.dim > 0 || (fp8 && p.bias))
-    return sm80::Launch<kType, kDim>(job, stream);
+  if (portable) return sm80::Launch<kType, kDim>(job, stream);
   if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128 && !p.bias && !fp8)
     return sm90::Launch<kType, 192>(job, stream);
   sm90::Launch<kType, kDim>(job, stream);

@@ -22,10 +22,11 @@ __device__ __forceinline__ uint32_t InBlock(uint32_t address, int rank) {
 
 // Orders the set-up of barriers, and no other memory.
 __device__ __forceinline__ void SyncCluster() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster."
-      "wait;" ::
-          : "memory");
+  if constexpr (kHopper)
+    asm volatile(
+        "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster."
+        "wait;" ::
+            : "memory");
 }
 
 // The two halves of a cluster barrier that also orders shared memory. Exited threads count as
@@ -75,8 +76,9 @@ class Barrier {
   }
   // Arrives at this barrier's twin in block `rank` of the cluster.
   __device__ __forceinline__ void ArriveAt(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(Address(), rank))
-                 : "memory");
+    if constexpr (kHopper)
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(Address(), rank))
+                   : "memory");
   }
   // Writes a word in block `rank`, and counts its 4 bytes at this barrier's twin there.
   __device__ __forceinline__ void Send(int rank, const uint32_t* target, uint32_t word) {
@@ -101,7 +103,8 @@ class Barrier {
 #if __CUDA_ARCH__ >= 900
         "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
 #else
-        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+        // This test never suspends the warp, which would take issue slots from those at work.
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n@!done nanosleep.u32 32;\n"
 #endif
         "@!done bra again;\n}" ::"r"(Address()),
         "r"(parity)

@@ -21,8 +21,8 @@ constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 
 struct Shared {
-  alignas(16) uint64_t best;
-  uint64_t warps[kThreads / 32];
+  alignas(16) uint64_t best;  // other blocks read 16 bytes
+  alignas(16) uint64_t warps[kThreads / 32];
   uint32_t bins[kBins];
 };
 

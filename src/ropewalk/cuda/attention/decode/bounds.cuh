@@ -37,7 +37,8 @@ struct Bounds {
     return DescribePages(job.params, Shape::kBand, Shape::KvTile::kPanels);
   }
 
-  Plan PlanFor(const AttentionJob& job, void* partial_buffers, int workers, int stages) const {
+  Plan PlanFor(const AttentionJob& job, void* partial_buffers, int workers, int stages,
+               bool has_pdl) const {
     // Keys that only one unit reads should not push other data out of L2.
     const bool read_once = job.group.value <= Shape::kTileRows;
     const AttentionParams& p = job.params;
@@ -52,7 +53,7 @@ struct Bounds {
             stages,
             Shape::Bytes(stages),
             read_once ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal,
-            !Shape::kWide && plain && few_rows && p.constant_indices};
+            !Shape::kWide && plain && few_rows && p.constant_indices && has_pdl};
   }
 };
 

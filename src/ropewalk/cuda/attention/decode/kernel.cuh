@@ -74,7 +74,8 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
       workers * kWorkerThreads, workers * (Shape::Bytes(stages) + sizeof(Signals)));
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers)});
   const DecodeJob launch{bounds.Descriptors(job, kernel, stream), job,
-                         bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages)};
+                         bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages,
+                                        kernel.BuiltForHopper())};
   kernel.Launch(blocks, &launch);
 }
 

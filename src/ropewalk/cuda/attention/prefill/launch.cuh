@@ -37,15 +37,16 @@ void Launch(const AttentionJob& job, Stream stream) {
   const decode::Bounds<Shape> bounds(job);
   const SplitBounds<Layout> splits(job, blocks, cluster_size);
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers), splits.Bytes()});
-  PrefillJob launch{.decode_pages = bounds.Descriptors(job, kernel, stream),
-                    .job = job,
-                    .scheduler = SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows,
-                                                     cluster_size, splits.parallel_partials),
-                    .decode = bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers,
-                                             Shape::StagesWithin(tile_bytes / workers)),
-                    .splits = splits.MemoryIn(scratch),
-                    .workers = workers,
-                    .layout_start = layout_start};
+  PrefillJob launch{
+      .decode_pages = bounds.Descriptors(job, kernel, stream),
+      .job = job,
+      .scheduler = SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows, cluster_size,
+                                       splits.parallel_partials),
+      .decode = bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers,
+                               Shape::StagesWithin(tile_bytes / workers), kernel.BuiltForHopper()),
+      .splits = splits.MemoryIn(scratch),
+      .workers = workers,
+      .layout_start = layout_start};
   if (Layout::kHopper) launch.q = DescribeRows(p, p.q, p.padding.q_gap, p.qk_dim, tile_rows);
   if (Layout::kHopper && tile_rows % 16 == 0)
     launch.out = DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},

@@ -98,7 +98,7 @@ struct PrefillLayout {
   }
 
   // Prompts through the cache skip the decode workers, and look up their first pages before
-  // the PDL wait. Only the consumers then wait, and `tiles_free` passes that on to the producers.
+  // the PDL wait. The consumers then wait, and `tiles_free` passes that on to the producers.
   __device__ __forceinline__ static bool StartsEarly(const AttentionJob& job) {
     return !kWide && job.params.constant_indices &&
            !TakesDecodeKernel(job, job.params.least_tokens);

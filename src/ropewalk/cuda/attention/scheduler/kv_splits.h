@@ -1,7 +1,7 @@
 // Split-KV for the prefill kernels, after Flash-Decoding. A sequence with few rows and many keys
-// would leave most of the GPU idle, so its keys are partitioned into splits. The partition depends
-// on the sequence alone, and the splits are always combined from first to last. The batch decides
-// only whether one block computes them serially, or many blocks in parallel.
+// would leave most of the GPU idle, so its keys are partitioned into splits. By default the
+// partition depends on the sequence alone, and the splits are always combined from first to last.
+// The batch decides only whether one block computes them serially, or many blocks in parallel.
 //
 // A unit is one tile of rows for one KV head. A partial is the result of 16 of its rows for one
 // split.

@@ -148,7 +148,7 @@ class StreamKScheduler {
     int tiles;  // of a unit
     int split_tiles;
     int unit_length;  // whole splits
-    int64_t length;   // 0 for a sequence of the other kernel
+    int64_t length;   // 0 for a sequence of the prefill
 
     __device__ __forceinline__ Layout OfLane(int lane) const {
       const auto get = [lane](auto value) { return __shfl_sync(kAllLanes, value, lane); };
