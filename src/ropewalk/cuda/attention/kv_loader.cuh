@@ -61,9 +61,10 @@ class KvLoader {
 
   // For each tile, before it is loaded and best before the wait for a free stage.
   __device__ __forceinline__ void LookUpRows() {
-    if (!kLooksAhead || !__builtin_expect(OfTile(gathered_), 0)) return;
+    if (kLooksAhead && __builtin_expect(OfTile(gathered_), 0)) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 32; ++i) rows_.slots[i] = RowAt(key_ + 32 * i + Lane());
+      for (int i = 0; i < kKeys / 32; ++i) rows_.slots[i] = RowAt(key_ + 32 * i + Lane());
+    }
   }
 
   // The page of this lane's box as it was looked up, and as the table names it now.
@@ -209,11 +210,11 @@ class KvLoader {
         for (int row = 0; row < 32; row += kGatherRows)
           GatherRows<kGatherRows>(tile, first + row, source, kElementBytes * dim, row,
                                   wanted >> row);
-        continue;
-      }
+      } else {
 #pragma unroll 1
-      for (int row = 0; row < 32; row += 8)
-        GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row, wanted >> row);
+        for (int row = 0; row < 32; row += 8)
+          GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row, wanted >> row);
+      }
     }
   }
 

@@ -44,11 +44,6 @@ struct Pipeline {
   __device__ __forceinline__ void Commit(PipelineState at) { full[at.stage].Arrive(); }
   // Each reading thread arrives.
   __device__ __forceinline__ void Release(PipelineState at) { empty[at.stage].Arrive(); }
-  // Each reading warp arrives.
-  __device__ __forceinline__ void ReleaseByWarp(PipelineState at) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Release(at);
-  }
   // Each warp arrives, in every block of the cluster, for a tile that only the tensor cores read.
   __device__ __forceinline__ void ReleaseToCluster(PipelineState at, int cluster_size) {
     if (threadIdx.x % 32 < cluster_size) empty[at.stage].ArriveAt(threadIdx.x % 32);

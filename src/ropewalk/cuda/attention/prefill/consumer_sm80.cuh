@@ -50,7 +50,7 @@ class PortableConsumer {
         if (!Layout::kFp8 && p_.rotation.dim > 0) Rotate(work, queries, shared_.Keys(at), key);
         float scores[kKeys / 2] = {};
         if (has_rows) Score(scores, queries.From(row_), shared_.Keys(at));
-        shared_.keys.ReleaseByWarp(at);
+        shared_.keys.Release(at);
         uint32_t weights[kKeys / 16][4];
         if (has_rows) {
           mask.Apply(job_, work, row_, key, scores);
@@ -61,7 +61,7 @@ class PortableConsumer {
         } else {
           shared_.values.WaitUntilFull(at);
         }
-        shared_.values.ReleaseByWarp(at);
+        shared_.values.Release(at);
       }
       const SplitEnds ends{end <= work.split_tiles, end == work.key_tiles};
       if (!has_rows || !EndSplit<Layout>(launch_, work, ends, row_, 0, softmax, out)) continue;

@@ -113,9 +113,10 @@ struct PrefillLayout {
       if (kWide) handed.Init(kGroupThreads, kGroupThreads);
     }
     if (warp == 1) queries.Init(32 * kConsumerWarps);
+    const int readers = kConsumerWarps * (kHopper ? cluster_size : 32);  // warps, or else threads
     // Of a wide head's two warpgroups, only the first reads keys that are not also values.
-    if (warp == 2) keys.Init((kWide && !kMla ? kConsumerWarps / 2 : kConsumerWarps) * cluster_size);
-    if (warp == 3) values.Init(kConsumerWarps * cluster_size);
+    if (warp == 2) keys.Init(kWide && !kMla ? readers / 2 : readers);
+    if (warp == 3) values.Init(readers);
     if (warp == 7) work_tiles.Init();
     if (warp == 11 && cluster_size > 1) tile_indices.Init();
     if (warp >= 4 && warp / 4 <= kWorkers) workers[warp / 4 - 1].Init();
