@@ -20,7 +20,7 @@ __device__ __forceinline__ void ForEachQueryBox(const PrefillJob& launch, const 
 }
 
 // Rows past the work tile's end get whatever follows them. They are never written out.
-template <int kRows, int kRowBytes>
+template <bool kForWgmma, int kRows, int kRowBytes>
 __device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const WorkTile& work,
                                             Tile<kRows, kRowBytes> tile, ptx::Barrier& full) {
   ForEachQueryBox<tile.kPanels>(launch, work, [&](int panel, int4 at) {
@@ -35,7 +35,12 @@ __device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const Work
           QuerySource(launch.job, work.sequence, work.kv_head, work.first_row + row + Lane()),
           2 * launch.job.params.qk_dim);
     }
-    FinishGather();
+    if constexpr (kForWgmma) {
+      FinishGather();
+    } else {
+      full.AwaitCopies();
+      __syncwarp();
+    }
   }
   if (Lane() == 0) full.ArriveExpecting(launch.q.box_rows * kPanelWidth * tile.kPanels);
 }
@@ -116,7 +121,7 @@ __device__ __forceinline__ void ProduceQueries(const PrefillJob& launch, Layout&
     if (count < Layout::kQueryStages && launch.q.box_rows > 0)
       ClearRowsFrom(shared.Queries(at), launch.q.box_rows);
     shared.queries.WaitUntilEmpty(at);
-    LoadQueries(launch, work, shared.Queries(at), shared.queries.full[at.stage]);
+    LoadQueries<Layout::kHopper>(launch, work, shared.Queries(at), shared.queries.full[at.stage]);
   }
 }
 
