@@ -60,7 +60,7 @@ def _listed(name: str, values: Any, length: int | None = None) -> list[Any]:
 def _packed(name: str, items: list[Any]) -> bytes:
     """As int64. tvm-ffi would convert a list in more time than the cache takes for the step."""
     try:
-        return struct.pack(f"{len(items)}q", *items)  # Three times as fast as array.
+        return struct.pack(f"{len(items)}q", *items)  # Faster than array.
     except (TypeError, struct.error):
         return array("q", [integer("step", name, x, -1, _MAX_ID) for x in items]).tobytes()
 

@@ -4,12 +4,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import attention_batch
 from arrays import assert_same_bits
 from attention_batch import Batch, Case, make_sequence, make_sequences
 from attention_cases import MLA, TINY_CASES
@@ -109,10 +107,8 @@ for case in (
 
 
 def short_splits(setting):
-    environment = os.environ | {"ROPEWALK_BATCH_INVARIANT": setting}
-    environment["PYTHONPATH"] = os.pathsep.join(
-        [str(Path(attention_batch.__file__).parent), *map(os.path.abspath, sys.path)]
-    )
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"ROPEWALK_BATCH_INVARIANT": setting, "PYTHONPATH": path}
     command = [sys.executable, "-c", SHORT_SPLITS]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

@@ -34,8 +34,7 @@ __device__ __forceinline__ void FetchParameters(const Launch& launch) {
   if (word(threadIdx.x / 32) + word(threadIdx.x / 32 + kWarps) == 0x7fffdead) __nanosleep(0);
 }
 
-// PDL wait. Loads before it are speculative and must be checked
-// again.
+// PDL wait. Loads before it are speculative and must be checked again.
 __device__ __forceinline__ void AwaitInputs() {
   ptx::PdlWaitAndTrigger();
   ptx::ForgetCachedReads();
