@@ -19,8 +19,8 @@ PYTHON ?= python3
 export MODEL := openai-community/gpt2
 export PROMPT := The rope maker walked backwards, and
 PYTEST_ARGS ?= -n 2 --dist loadfile
-# sm_80's code also runs on sm_86 and sm_89, and any other GPU takes sm_90's PTX.
-WHEEL_ARCHITECTURES ?= 80-real;90;100-real;120-real
+# sm_80's code also runs on sm_86, and any other GPU takes sm_90's PTX.
+WHEEL_ARCHITECTURES ?= 80-real;87-real;89-real;90;100-real;120-real
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/editable

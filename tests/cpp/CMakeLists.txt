@@ -16,6 +16,9 @@ target_sources(dispatch_test PRIVATE fake_back_ends.cc ${ops_sources})
 target_compile_definitions(dispatch_test PRIVATE ROPEWALK_WITH_CUDA ROPEWALK_VERSION="test")
 target_link_libraries(dispatch_test PRIVATE ropewalk_registrations)
 
+# It compiles code that is written for nvcc.
+target_compile_options(scheduler_test PRIVATE -Wno-unknown-pragmas -Wno-parentheses -Wno-sign-compare)
+
 # The CPU kernels again on each instruction set; one that this machine lacks shows as skipped.
 foreach(name cpu_attention_test cpu_rope_test cpu_merge_test cpu_layers_test)
   foreach(isa baseline avx2 avx512)

@@ -14,14 +14,16 @@ struct Sequence {
   KeyList keys;
 };
 
-ROPEWALK_INLINE Sequence SequenceOf(const AttentionParams& p, int sequence) {
-  // As in KeysOf, the loads come first.
+ROPEWALK_INLINE Span QueriesOf(const AttentionParams& p, int sequence) {
   const int32_t begin = p.q_indptr ? p.q_indptr.Low(sequence) : sequence;
   const int32_t end = p.q_indptr ? p.q_indptr.Low(sequence + 1) : sequence + 1;
   const int32_t rows = p.q_lens ? p.q_lens.Low(sequence) : kMaxCount;
-  const KeyList keys = KeysOf(p.table, sequence);
   const Span tokens = SpanBetween(begin, end, p.num_tokens);
-  return {sequence, {tokens.begin, Clamp(rows, 0, tokens.size)}, keys};
+  return {tokens.begin, Clamp(rows, 0, tokens.size)};
+}
+
+ROPEWALK_INLINE Sequence SequenceOf(const AttentionParams& p, int sequence) {
+  return {sequence, QueriesOf(p, sequence), KeysOf(p.table, sequence)};
 }
 
 // Keeps sums of positions and lengths inside 64 bits whatever the arrays hold.
@@ -65,10 +67,9 @@ ROPEWALK_INLINE KeyRange RangeAround(const Mask& mask, const Sequence& sequence,
   return {window > 0 && own >= window ? Min(own + 1 - window, end) : 0, end};
 }
 
-// On a GPU each jump over code may miss the instruction cache, so the rare masks share one branch.
+// The rare masks share one branch, and the GPU's usual kernels leave them out.
 ROPEWALK_INLINE bool IsPlain(const Mask& mask) {
-  return __builtin_expect(!(mask.by_position | !!mask.row_windows | mask.chunk | mask.num_spans),
-                          1);
+  return !(mask.by_position | !!mask.row_windows | mask.chunk | mask.num_spans);
 }
 
 ROPEWALK_INLINE KeyRange PlainRowRange(const Mask& mask, const Sequence& sequence, int row) {
@@ -97,19 +98,22 @@ ROPEWALK_INLINE KeyRange AnyRowRange(const AttentionParams& p, const Sequence& s
   return {Max(range.begin, begin), Min(range.end, begin + mask.chunk)};
 }
 
-// The keys that the mask leaves to a row, but for a tree and a bias.
+// The keys that the mask leaves to a row, but for a tree and a bias. kPlain promises IsPlain.
+template <bool kPlain = false>
 ROPEWALK_INLINE KeyRange RowRange(const AttentionParams& p, const Sequence& sequence, int row) {
-  return IsPlain(p.mask) ? PlainRowRange(p.mask, sequence, row) : AnyRowRange(p, sequence, row);
+  return kPlain || IsPlain(p.mask) ? PlainRowRange(p.mask, sequence, row)
+                                   : AnyRowRange(p, sequence, row);
 }
 
 // A range that holds every key which any of rows `first` to `last` sees.
+template <bool kPlain = false>
 ROPEWALK_INLINE KeyRange RowsRange(const AttentionParams& p, const Sequence& sequence, int first,
                                    int last) {
   const Mask& mask = p.mask;
-  if (IsPlain(mask) & !mask.tree_indptr)
-    return {PlainRowRange(mask, sequence, first).begin, PlainRowRange(mask, sequence, last).end};
   // Positions need not rise, as in a tree.
-  if (mask.by_position || mask.tree_indptr) return {0, sequence.keys.size};
+  if ((!kPlain && mask.by_position) || mask.tree_indptr) return {0, sequence.keys.size};
+  if (kPlain || IsPlain(mask))
+    return {PlainRowRange(mask, sequence, first).begin, PlainRowRange(mask, sequence, last).end};
   return {AnyRowRange(p, sequence, first).begin, AnyRowRange(p, sequence, last).end};
 }
 

@@ -83,16 +83,28 @@ struct Slot {
   int32_t index = 0;
 };
 
-// Like Locate, but `page` is still an index into `page_ids`.
-ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int32_t key) {
+// Like Locate, but `page` is still an index into `page_ids`. `page_size` is the table's, in any
+// form that divides.
+template <class Size>
+ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int32_t key,
+                                Size page_size) {
   if (!table.paged) return {0, keys.begin + key};
   const auto slot = static_cast<uint32_t>(keys.ListSlot(key));
-  const auto size = static_cast<uint32_t>(table.page_size);
-  return {keys.begin + static_cast<int32_t>(slot / size), static_cast<int32_t>(slot % size)};
+  const auto page = static_cast<int32_t>(slot / page_size);
+  return {keys.begin + page,
+          static_cast<int32_t>(slot - static_cast<uint32_t>(page) * table.page_size)};
+}
+
+ROPEWALK_INLINE Slot ListedSlot(const PageTable& table, const KeyList& keys, int32_t key) {
+  return ListedSlot(table, keys, key, static_cast<uint32_t>(table.page_size));
+}
+
+ROPEWALK_INLINE int32_t PageOfId(const PageTable& table, int32_t id) {
+  return Clamp(id, 0, table.num_pages - 1);
 }
 
 ROPEWALK_INLINE int32_t PageAt(const PageTable& table, int32_t listed) {
-  return Clamp(table.page_ids.Low(listed), 0, table.num_pages - 1);
+  return PageOfId(table, table.page_ids.Low(listed));
 }
 
 // Needs 0 <= key < keys.size.

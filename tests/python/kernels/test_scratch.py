@@ -1,7 +1,11 @@
-"""Scratch memory when streams and threads end with their work pending, as CUDA allows."""
+"""Scratch memory when streams and threads end with their work pending, as CUDA allows, and
+when graphs share it."""
 
 import contextlib
 import ctypes
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -114,3 +118,31 @@ def test_streams_give_their_scratch_back():
 
     assert use_streams(1) == use_streams(10_000)
     decodes.check()
+
+
+def replay_graphs_that_share():
+    decodes, streams = LongDecodes(48), [torch.cuda.Stream() for _ in range(4)]
+    graphs, held = [torch.cuda.CUDAGraph() for _ in range(48)], set()
+    with torch.cuda.stream(streams[0]):
+        for index, graph in enumerate(graphs):
+            graph.capture_begin()
+            decodes.run(index, calls=3)
+            graph.capture_end()
+            held.add(scratch_bytes())
+    assert len(held) == 1
+    for index, graph in enumerate(5 * graphs):
+        with torch.cuda.stream(streams[index % 4]):
+            if index < 4:  # so that the queues fill, and then run together
+                torch.cuda._sleep(20_000_000)
+            graph.replay()
+    decodes.check()
+    test_a_stream_handle_comes_back_within_a_capture()
+
+
+def test_graphs_take_turns_at_shared_scratch():
+    environment = os.environ | {"ROPEWALK_GRAPH_SCRATCH": "shared"}
+    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=120)
+
+
+if __name__ == "__main__":
+    replay_graphs_that_share()

@@ -85,6 +85,9 @@ for window in (1, 2, 16, 63, 128, 200, 5000):
 add_both("window-flat-ragged", window=37, scores="flat", layout="ragged")
 add_both("window-noncausal", window=50, causal=False)
 add_both("cap50", soft_cap=50.0, sm_scale=1.0, dim=256, dtype="bfloat16")
+add_both("cap50-float16", soft_cap=50.0, sm_scale=1.0, dim=256, dtype="float16")
+add_both("huge-cap-float16", soft_cap=1e9, dtype="float16")
+add_both("huge-cap-float32", soft_cap=1e9, dtype="float32")
 add_both("cap1", soft_cap=1.0, dim=128)
 add_both("sinks", sinks=True, heads=(16, 2))
 add("mixed-sinks-ragged", MIXED, sinks=True, layout="ragged", dim=128)
@@ -110,7 +113,7 @@ add("mixed-mla-fp8", MIXED, heads=(16, 1), fp8=True, **MLA)
 add("mixed-mla-small-latent", MIXED, layout="mla", dim=48, v_dim=32, page_size=3)
 add("mixed-mla-latent256", MIXED, layout="mla", dim=288, v_dim=256, strided=True)
 
-# Each mask on each kind of kernel. FP8 takes the portable prefill on every GPU.
+# Each mask on each kind of kernel.
 SPANS = ((3, 9), (60, 150), (0, 0), (140, 400), (690, 700))
 for name, settings in {
     "two-sided": {"causal": False, "window": 40, "window_right": 70},
@@ -230,6 +233,9 @@ for name, settings in {
     "mla16": {"heads": (16, 1), **MLA},
 }.items():
     add(f"tiny-{name}", TINY, TINY_CASES, **{"heads": (2, 1), **settings})
+add("tiny-decode", ((1, 600), (1, 19)), TINY_CASES, heads=(4, 1), dim=128)
+add("tiny-decode-mla16", ((1, 300), (1, 19)), TINY_CASES, heads=(16, 1), **MLA)
+add("tiny-prompts", ((150, 150), (40, 40)), TINY_CASES, heads=(2, 1), dim=128, layout="ragged")
 add("tiny-splits", ((20, 6200),), TINY_CASES, heads=(2, 1))
 add("tiny-splits-serial", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
 add("tiny-splits-fp8", ((20, 1600), (1, 300)), TINY_CASES, heads=(2, 1), fp8=True)

@@ -1,7 +1,7 @@
 // From a sequence's packed rows and keys to addresses.
 #pragma once
 
-#include "ropewalk/cuda/attention/job.h"
+#include "ropewalk/cuda/attention/scheduler/key_tiles.cuh"
 #include "ropewalk/cuda/primitives/elements.cuh"
 
 namespace ropewalk::cuda {
@@ -15,10 +15,6 @@ __device__ __forceinline__ PackedRow Unpack(const AttentionJob& job, const Seque
                                             int kv_head, int row) {
   return {sequence.queries.begin + job.group.Quotient(row),
           kv_head * job.group.value + job.group.Remainder(row)};
-}
-
-__device__ __forceinline__ int PackedRows(const AttentionJob& job, const Sequence& sequence) {
-  return sequence.queries.size * job.group.value;
 }
 
 // Where a row lies for TMA, at `feature`: see DescribeRows.
@@ -43,18 +39,10 @@ __device__ __forceinline__ const char* SlotSource(const Pages<const void>& pages
          element_bytes * pages.Offset(slot.page, kv_head, slot.index);
 }
 
-__device__ __forceinline__ Sequence FromLane(const Sequence& sequence, int lane) {
-  const auto get = [lane](int value) { return __shfl_sync(kAllLanes, value, lane); };
-  return {get(sequence.index),
-          {get(sequence.queries.begin), get(sequence.queries.size)},
-          {get(sequence.keys.begin), get(sequence.keys.size), get(sequence.keys.sink_tokens),
-           get(sequence.keys.gap)}};
-}
-
 // The keys that need no mask for any lane's row.
-__device__ __forceinline__ KeyRange SeenByAllLanes(const AttentionParams& p,
-                                                   const Sequence& sequence, KeyRange own) {
-  const int before_tree = sequence.keys.size - TreeOf(p, sequence).size;
+__device__ __forceinline__ KeyRange SeenByAllLanes(const Sequence& sequence, Span tree,
+                                                   KeyRange own) {
+  const int before_tree = sequence.keys.size - tree.size;
   return {__reduce_max_sync(kAllLanes, own.begin),
           __reduce_min_sync(kAllLanes, min(own.end, before_tree))};
 }

@@ -28,7 +28,8 @@ void RunNarrow(AttentionJob job, Stream stream) {
   const AttentionParams& p = job.params;
   const bool fp8 = IsFp8(p.kv_dtype);
   // Inline RoPE passes through registers, and `wgmma` reads keys from shared memory.
-  const bool portable = !UsesHopperPath(stream.device) || p.rotation.dim > 0 || (fp8 && p.bias);
+  const bool portable =
+      !PropertiesOf(stream.device).has_wgmma || p.rotation.dim > 0 || (fp8 && p.bias);
   // Hopper's instance for a bias does not split.
   if (portable || !p.bias) job.split_rule = RuleFor(p, kNarrowSplits);
   const int decode_rows = PrefersShortSplits(job) ? kMaxDecodeRows / 2 : kMaxDecodeRows;
@@ -45,7 +46,7 @@ template <DType kType, int kDim>
 void RunWide(AttentionJob job, Stream stream) {
   constexpr bool kMla = kDim > kMaxHeadDim;
   const AttentionParams& p = job.params;
-  if (!UsesHopperPath(stream.device) || IsFp8(p.kv_dtype) || p.rotation.dim > 0 ||
+  if (!PropertiesOf(stream.device).has_wgmma || IsFp8(p.kv_dtype) || p.rotation.dim > 0 ||
       (kMla && (!job.values_are_keys || p.bias))) {
     job.max_decode_tokens = kMaxCount;
     return decode::Launch<kType, kDim>(job, stream);

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(32 * kWarps)
           Dot(p, &queries[warp][0].x,
               static_cast<const float*>(p.k.data) + p.k.Offset(slot.page, kv_head, slot.index),
               first_position + key)};
-      if (job.scores.shaped) ShapeScores(job, kv_head, dot);
+      if (job.scores.shaped) ShapeScores<float>(job, kv_head, dot);
       score = dot[0];
       AddBias<float>(p.bias, sequence, row, head, key, [&](auto visit) { visit(score, 0); });
       value = static_cast<const float*>(p.v.data) + p.v.Offset(slot.page, kv_head, slot.index);

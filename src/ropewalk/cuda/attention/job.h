@@ -25,7 +25,7 @@ struct ScoreRule {
 
   static ScoreRule Of(const AttentionParams& p) {
     const float scale = p.sm_scale * p.k_scale;
-    if (p.soft_cap > 0) return {true, 2 * kLog2E * scale / p.soft_cap, p.soft_cap, kLog2E};
+    if (p.soft_cap > 0) return {true, scale / p.soft_cap, p.soft_cap, kLog2E};
     if (scale < 1e-30f || p.bias || p.k_scales) return {true, scale, 0.0f, kLog2E};
     return {false, 1.0f, 0.0f, scale * kLog2E};
   }
@@ -41,6 +41,7 @@ struct AttentionJob {
   int32_t max_decode_tokens = 0;
   int32_t max_decode_keys = kMaxCount;
   SplitRule split_rule;  // of the other sequences
+  Divisor page_size = Divisor::Of(Max(params.table.page_size, 1));
   bool values_are_keys = params.ValuesAreKeys();
 };
 

@@ -9,20 +9,6 @@
 
 namespace ropewalk::cuda {
 
-// The keys of one KV head that a work tile or a decode segment reads.
-struct KeyTiles {
-  Sequence sequence;
-  int kv_head;
-  int first_key;    // of the first tile; where a box begins in the page list, so maybe below 0
-  int key_tiles;    // at least 1; 0 when the work has run out
-  KeyRange loaded;  // keys outside are masked from all rows, and may hold anything
-};
-
-template <int kAlignment>
-__device__ __forceinline__ int AlignKeyDown(const Sequence& sequence, int key) {
-  return key - static_cast<uint32_t>(key + sequence.keys.gap) % kAlignment;
-}
-
 // For tiles that the tensor cores read straight from shared memory.
 __device__ __forceinline__ void FinishGather() {
   ptx::CommitCopies();
@@ -32,16 +18,19 @@ __device__ __forceinline__ void FinishGather() {
 }
 
 // Walks the tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
-// that are not loaded become zeros; otherwise their rows hold anything. A gather of fewer than 32
-// rows at a time is slower, and needs fewer registers.
-template <class Tile, int kElementBytes, bool kZeroFill, int kGatherRows = 32>
+// that are not loaded become zeros; otherwise their rows hold anything. Without kMayGather, TMA
+// must be able to load all.
+template <class Tile, int kElementBytes, bool kZeroFill, bool kMayGather = true>
 class KvLoader {
   static constexpr int kKeys = Tile::kRows;
-  static constexpr bool kLooksAhead = kGatherRows == 32;
 
  public:
-  __device__ __forceinline__ KvLoader(const AttentionParams& p, const KeyTiles& tiles, int box_rows)
-      : p_(p), tiles_(tiles), box_rows_(ptx::kHopper ? box_rows : 0), shift_(Shift(box_rows_)) {
+  __device__ __forceinline__ KvLoader(const AttentionJob& job, const KeyTiles& tiles, int box_rows)
+      : p_(job.params),
+        page_size_(job.page_size),
+        tiles_(tiles),
+        box_rows_(ptx::kHopper ? box_rows : 0),
+        shift_(Shift(box_rows_)) {
     Restart();
   }
 
@@ -61,7 +50,7 @@ class KvLoader {
 
   // For each tile, before it is loaded and best before the wait for a free stage.
   __device__ __forceinline__ void LookUpRows() {
-    if (kLooksAhead && __builtin_expect(OfTile(gathered_), 0)) {
+    if (kMayGather && OfTile(gathered_)) {
 #pragma unroll
       for (int i = 0; i < kKeys / 32; ++i) rows_.slots[i] = RowAt(key_ + 32 * i + Lane());
     }
@@ -102,7 +91,7 @@ class KvLoader {
     ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
       ptx::TmaLoad(tile.address + offset, tensor.map, at, full, cache_hint);
     });
-    if (__builtin_expect(OfTile(gathered_), 0)) {
+    if (OfTile(gathered_)) {
       Gather(tile, pages, dim);
       full.AwaitCopies();
       __syncwarp();
@@ -113,7 +102,8 @@ class KvLoader {
   // Fills a tile that `wgmma` reads, in each block of the cluster.
   __device__ __forceinline__ void LoadForCluster(Tile tile, const TmaDescriptor& tensor,
                                                  const Pages<const void>& pages, int dim,
-                                                 ptx::Barrier& full, int cluster_size) {
+                                                 ptx::Barrier& full, int cluster_size,
+                                                 bool readers_fence) {
     if (cluster_size == 1) {
       ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
         ptx::TmaLoad(tile.address + offset, tensor.map, at, full, ptx::CacheHint::kEvictNormal);
@@ -123,9 +113,14 @@ class KvLoader {
         ptx::TmaLoadMulticast(tile.address + offset, tensor.map, at, full);
       });
     }
-    if (__builtin_expect(OfTile(gathered_), 0)) {
+    if (kMayGather && OfTile(gathered_)) {
       Gather(tile, pages, dim);
-      FinishGather();
+      if (readers_fence) {
+        full.AwaitCopies();
+        __syncwarp();
+      } else {
+        FinishGather();
+      }
     }
     Announce(full);
   }
@@ -147,16 +142,9 @@ class KvLoader {
 
   __device__ __forceinline__ Slot RowAt(int key) const {
     const bool loaded = tiles_.loaded.Holds(key);
-    const Slot listed = ListedSlot(p_.table, tiles_.sequence.keys, key);
+    const Slot listed = ListedSlot(p_.table, tiles_.sequence.keys, key, page_size_);
     return {loaded && p_.table.paged ? p_.table.page_ids.Low(listed.page) : 0,
             loaded ? listed.index : -1};
-  }
-
-  __device__ __forceinline__ const char* Source(Slot slot, const Pages<const void>& pages) const {
-    const Slot clamped{p_.table.paged ? Clamp(slot.page, 0, p_.table.num_pages - 1) : 0,
-                       slot.index};
-    const char* source = SlotSource(pages, clamped, tiles_.kv_head, kElementBytes);
-    return slot.index < 0 ? nullptr : source;
   }
 
   __device__ __forceinline__ static int Shift(int box_rows) {
@@ -179,7 +167,7 @@ class KvLoader {
     const bool zeroed = box_rows_ && unused && kZeroFill;
     slot_ = {0, -kKeys};
     if (copied) {
-      slot_ = ListedSlot(p_.table, keys, used.begin);
+      slot_ = ListedSlot(p_.table, keys, used.begin, page_size_);
       slot_.index -= used.begin - begin;
       listed_ = slot_.page;
       if (p_.table.paged) slot_.page = PageAt(p_.table, listed_);
@@ -200,26 +188,29 @@ class KvLoader {
                                pages.head_stride | pages.slot_stride |
                                dim) % kChunkBytes !=
                                   0;
+    const char* head = SlotSource(pages, {}, tiles_.kv_head, kElementBytes);
+    const uint64_t page_bytes = p_.table.paged ? kElementBytes * pages.page_stride : 0,
+                   slot_bytes = kElementBytes * pages.slot_stride;
 #pragma unroll 1
     for (int first = 0; first < kKeys; first += 32) {
       const unsigned wanted =
           __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
-      const char* source = Source(kLooksAhead ? rows_.Next() : RowAt(key_ + first + Lane()), pages);
+      const Slot slot = rows_.Next();
+      const uint32_t page = PageOfId(p_.table, slot.page), index = slot.index;
+      const char* source = slot.index < 0 ? nullptr : head + page * page_bytes + index * slot_bytes;
       if (!narrow) {
-#pragma unroll 1
-        for (int row = 0; row < 32; row += kGatherRows)
-          GatherRows<kGatherRows>(tile, first + row, source, kElementBytes * dim, row,
-                                  wanted >> row);
+        GatherRows<32>(tile.From(first), source, kElementBytes * dim, wanted);
       } else {
 #pragma unroll 1
         for (int row = 0; row < 32; row += 8)
-          GatherRows<8, 8>(tile, first + row, source, kElementBytes * dim, row, wanted >> row);
+          GatherRows<8, 8>(tile.From(first), source, kElementBytes * dim, wanted, row);
       }
     }
   }
 
   const AttentionParams& p_;
-  const KeyTiles& tiles_;
+  const Divisor& page_size_;
+  const KeyTiles tiles_;
   const int box_rows_;
   const int shift_;  // from boxes to rows
   int key_;          // the tile's first

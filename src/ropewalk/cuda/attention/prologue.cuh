@@ -3,6 +3,7 @@
 
 #include "ropewalk/cuda/attention/descriptors.h"
 #include "ropewalk/cuda/attention/job.h"
+#include "ropewalk/cuda/primitives/warp.cuh"
 #include "ropewalk/cuda/ptx/pdl.cuh"
 #include "ropewalk/cuda/ptx/tma.cuh"
 
@@ -20,18 +21,14 @@ __device__ __forceinline__ void Prepare(const AttentionJob& job, const KvDescrip
   if (sector < ids.size) ptx::PrefetchL2(ids.Address(sector));
 }
 
-// A launch's parameters come from memory a line at a time, on first use. Here each warp asks for
-// two lines, so that they travel together.
-template <int kWarps, class Launch>
-__device__ __forceinline__ void FetchParameters(const Launch& launch) {
-  constexpr uint32_t kLineBytes = 64, kFirst = offsetof(Launch, job);
-  const auto word = [&](uint32_t line) {
-    const uint32_t offset = min(kFirst + line * kLineBytes, uint32_t{sizeof(Launch) - 4});
-    return reinterpret_cast<const uint32_t*>(&launch)[offset / 4];
+// For a warp that sets up no barrier, since the fence after that would wait for these.
+__device__ __forceinline__ void PrefetchLengths(const AttentionParams& p) {
+  const auto prefetch = [](const Indices& array) {
+    if (Lane() * 8 < array.size) ptx::PrefetchL2(array.Address(Lane() * 8));
   };
-  static_assert(sizeof(Launch) - kFirst <= 2 * kWarps * kLineBytes);
-  // An unused load would be dropped.
-  if (word(threadIdx.x / 32) + word(threadIdx.x / 32 + kWarps) == 0x7fffdead) __nanosleep(0);
+  prefetch(p.q_indptr);
+  prefetch(p.table.indptr);
+  prefetch(p.table.last_page_len);
 }
 
 // PDL wait. Loads before it are speculative and must be checked again.

@@ -14,19 +14,22 @@ namespace ropewalk::cuda {
 // The score of a key that a row does not see.
 inline constexpr float kMasked = -INFINITY;
 
-// Turns dot products into scores, where the rule is `shaped`. The hardware's tanh has too few bits
-// for caps near 50.
-template <int kCount>
+// Turns dot products into scores, where the rule is `shaped`. The hardware's tanh is right to 16
+// bits, which is too few where T, the type of q, is float.
+template <class T, int kCount>
 __device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head,
                                             float (&dots)[kCount]) {
   const ScoreRule& rule = job.scores;
   const float factor = __fmul_rn(rule.factor, job.params.k_scales[kv_head]);
+  if (rule.cap == 0.0f) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(dots[i], factor);
-  if (rule.cap == 0.0f) return;
+    for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(dots[i], factor);
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    dots[i] = __fmaf_rn(-2.0f * rule.cap, ptx::Reciprocal(ptx::Exp2(dots[i]) + 1.0f), rule.cap);
+    const float x = __fmul_rn(dots[i], factor);
+    dots[i] = __fmul_rn(rule.cap, std::is_same_v<T, float> ? tanhf(x) : ptx::Tanh(x));
   }
 }
 

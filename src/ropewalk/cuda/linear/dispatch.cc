@@ -7,7 +7,7 @@ namespace ropewalk::cuda {
 
 void Run(const LinearParams& params, Stream stream) {
   const DeviceScope scope(stream.device);
-  const bool hopper = params.dtype != DType::kFloat32 && UsesHopperPath(stream.device);
+  const bool hopper = params.dtype != DType::kFloat32 && PropertiesOf(stream.device).has_wgmma;
   bool tries_vendor = params.num_rows > kMaxInvariantRows;
   linear::ManyRowsPlan plan;
   if (hopper && tries_vendor) {

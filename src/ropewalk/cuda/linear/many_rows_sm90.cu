@@ -93,10 +93,15 @@ class Block {
       LoadResidual(residual, line, 64);
       Multiply(sums, state, warp / 4);
       const Staging staging{ptx::SharedAddress(shared_.staging[warp])};
-      if (p_.gated) {
-        Write<true>(sums, residual, staging, line);
+      // Most layers are one of the first two, whose code is then short.
+      if (Likely(p_.gated && p_.activation == Activation::kSilu)) {
+        Write<true>(sums, residual, staging, line, Activation::kSilu);
+      } else if (Likely(!p_.gated && p_.activation == Activation::kNone)) {
+        Write<false>(sums, residual, staging, line, Activation::kNone);
+      } else if (p_.gated) {
+        Write<true>(sums, residual, staging, line, p_.activation);
       } else {
-        Write<false>(sums, residual, staging, line);
+        Write<false>(sums, residual, staging, line, p_.activation);
       }
     });
   }
@@ -192,7 +197,7 @@ class Block {
 
   template <bool kGated>
   __device__ __forceinline__ void Write(const Sums& sums, Residual& residual, Staging staging,
-                                        Line line) const {
+                                        Line line, Activation activation) const {
     constexpr int kFeatures = kGated ? kHalf : kWidth;
     const auto of_line = [&](int i) { return staging.Chunk(4 * i + Lane() / 8, Lane() % 8); };
     const auto of_matrices = [&](int step) {
@@ -211,7 +216,7 @@ class Block {
 #pragma unroll
       for (int i = 0; i < 32; ++i)
         values[i] = first / 2 + i < kFeatures / 2 ? sums[first / 2 + i] : 0.0f;
-      Activate(p_.activation, values);
+      Activate(activation, values);
 #pragma unroll
       for (int step = 0; step < 4 && first + 16 * step < kFeatures; ++step) {
         uint32_t pairs[4] = {};
@@ -259,15 +264,15 @@ __global__ void __maxnreg__(Block::kTakesRegisters ? 168 : 208)
   __syncthreads();
   ptx::SyncCluster();
   // A block stays while its partner may still arrive at its barriers.
-  if (warp < Block::kConsumerWarps) {
-    if constexpr (Block::kTakesRegisters) ptx::GrowRegisters<232>();
-    ptx::PdlWaitAndTrigger();
-    block.Consume(warp);
-    ptx::SyncCluster();
-  } else {
+  if (Likely(warp >= Block::kConsumerWarps)) {
     if constexpr (Block::kTakesRegisters) ptx::ShrinkRegisters<40>();
     if (warp == Block::kConsumerWarps && ptx::ElectOne()) block.Produce();
     __syncwarp();
+    ptx::SyncCluster();
+  } else {
+    if constexpr (Block::kTakesRegisters) ptx::GrowRegisters<232>();
+    ptx::PdlWaitAndTrigger();
+    block.Consume(warp);
     ptx::SyncCluster();
   }
 }

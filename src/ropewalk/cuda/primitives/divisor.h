@@ -23,6 +23,9 @@ struct Divisor {
     return static_cast<int32_t>(uint64_t{static_cast<uint32_t>(n)} * multiplier >> shift);
   }
   ROPEWALK_INLINE int32_t Remainder(int32_t n) const { return n - Quotient(n) * value; }
+  ROPEWALK_INLINE friend int32_t operator/(uint32_t n, const Divisor& divisor) {
+    return divisor.Quotient(n);
+  }
 };
 
 }  // namespace ropewalk::cuda

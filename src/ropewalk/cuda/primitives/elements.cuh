@@ -3,28 +3,16 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
 
 #include "ropewalk/core/dtype.h"
 #include "ropewalk/cuda/primitives/fp8_format.h"
+#include "ropewalk/cuda/primitives/warp.cuh"
 
 namespace ropewalk::cuda {
-
-inline constexpr unsigned kAllLanes = ~0u;
-
-__device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
-
-// Stops the compiler from hoisting what is derived from a value out of the loops around this call,
-// where it would hold registers that other code needs.
-__device__ __forceinline__ int Fresh(int value) {
-  asm volatile("" : "+r"(value));
-  return __shfl_sync(kAllLanes, value, Lane());
-}
-
-// The shuffle tells the compiler that all lanes agree.
-__device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 template <DType kType>
 using Element = std::conditional_t<kType == DType::kFloat32, float,
@@ -84,6 +72,22 @@ __device__ __forceinline__ uint32_t WidenBytes(uint32_t word, const Fp8Format& f
   const Pair<T> value = __hmul2(pair(extended * format.shift & format.mask), pair(format.rebias));
   const Pair<T> checked = __hfma2(__hmul2(value, pair(format.overflow)), pair(0), value);
   return reinterpret_cast<const uint32_t&>(checked);
+}
+
+// Calls `use` with a function that widens two bytes. From sm_89 on the GPU converts e4m3
+// itself, in fewer instructions than WidenBytes.
+template <class T, class Use>
+__device__ __forceinline__ void WithWidener(const Fp8Format& format, Use use) {
+#if __CUDA_ARCH__ >= 890
+  if (Likely(!format.is_e5m2)) {
+    return use([](uint16_t bytes) {
+      const half2 pair = __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);
+      if constexpr (std::is_same_v<T, half>) return reinterpret_cast<const uint32_t&>(pair);
+      return Pack<T>(__low2float(pair), __high2float(pair));
+    });
+  }
+#endif
+  use([&](uint16_t bytes) { return WidenBytes<T, 0, 1>(bytes, format); });
 }
 
 __device__ __forceinline__ uint32_t LowHalves(uint32_t a, uint32_t b) {

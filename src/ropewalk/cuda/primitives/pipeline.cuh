@@ -23,9 +23,11 @@ struct Pipeline {
   ptx::Barrier full[kStages];
   ptx::Barrier empty[kStages];
 
-  // For a whole warp.
+  // For a whole warp. One lane is quicker than several, which would take turns.
   __device__ __forceinline__ void Init(int readers, int writers = 1) {
-    if (const int stage = threadIdx.x % 32; stage < kStages) {
+    if (threadIdx.x % 32 != 0) return;
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
       full[stage].Init(writers);
       empty[stage].Init(readers);
     }
@@ -60,7 +62,9 @@ struct SharedQueue {
 
   // For a whole warp.
   __device__ __forceinline__ void Init() {
-    if (threadIdx.x % 32 < kCapacity) ready[threadIdx.x % 32].Init(1);
+    if (threadIdx.x % 32 != 0) return;
+#pragma unroll
+    for (ptx::Barrier& barrier : ready) barrier.Init(1);
   }
   // For a whole warp.
   __device__ __forceinline__ void Write(uint32_t use, const Value& value) {

@@ -40,33 +40,31 @@ __device__ __forceinline__ T* FromLane(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane));
 }
 
-// Starts copying kCount rows into the tile from `first_row` on, a multiple of kCount. Lane
-// `first_lane` + i gives the source of row i, or null. What a source does not fill becomes zero,
-// since unused memory may hold NaN. Bit i of `wanted` stands for the 8 rows from row i on.
+// Starts copying kCount rows into the tile, from row `first` on, a multiple of kCount. Lane i gives
+// the source of row i, or null. What a source does not fill becomes zero, since unused memory may
+// hold NaN. Bit i of `wanted` stands for the 8 rows from row i on.
+//
+// A lone warp takes about five clocks for each instruction, so here they all count.
 template <int kCount, int kCopyBytes = kChunkBytes, class Tile>
-__device__ __forceinline__ void GatherRows(Tile tile, int first_row, const char* source,
-                                           int source_bytes, int first_lane = 0,
-                                           unsigned wanted = ~0u) {
-  const int column = Lane() % 8 * kChunkBytes;
-  // A lone warp is slow at instructions that wait for each other, so the shuffles go first.
+__device__ __forceinline__ void GatherRows(Tile tile, const char* source, int source_bytes,
+                                           unsigned wanted = ~0u, int first = 0) {
+  const int row = first + Lane() / 8, column = Lane() % 8 * kChunkBytes;
+  const unsigned present = __ballot_sync(kAllLanes, source != nullptr) >> row;
+  const uint32_t targets[2] = {tile.Chunk(row, Lane() % 8), tile.Chunk(row + 4, Lane() % 8)};
   const char* sources[kCount / 4];
 #pragma unroll
-  for (int i = 0; i < kCount; i += 4)
-    sources[i / 4] = FromLane(source, first_lane + i + Lane() / 8);
+  for (int i = 0; i < kCount; i += 4) sources[i / 4] = FromLane(source, row + i) + column;
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
-    if (!(wanted >> i / 8 * 8 & 1)) continue;
-    const char* from = sources[i / 4];
-    const int bytes_left = from ? source_bytes - column : 0;
-    const uint32_t to =
-        tile.Chunk(first_row + i % 8 + Lane() / 8, Lane() % 8) + Tile::RowOffset(i / 8 * 8);
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
 #pragma unroll
       for (int part = 0; part < kChunkBytes; part += kCopyBytes) {
         const int byte = panel * kPanelWidth + part;
-        ptx::CopyAsync<kCopyBytes>(to + panel * tile.kPanelBytes + part, from + column + byte,
-                                   byte < bytes_left);
+        const unsigned filled = column + byte < source_bytes ? present : 0;
+        ptx::CopyAsync<kCopyBytes>(
+            targets[i / 4 % 2] + Tile::RowOffset(i / 8 * 8) + panel * tile.kPanelBytes + part,
+            sources[i / 4] + byte, filled & 1u << i, wanted >> first & 1u << i / 8 * 8);
       }
     }
   }
@@ -79,31 +77,32 @@ __device__ __forceinline__ auto Fp8TileIn(Tile<kRows, kRowBytes, kBand> tile) {
   return Fp8Tile{tile.address + tile.kBytes - Fp8Tile::kBytes};
 }
 
-// In place, by one warp.
+// Rows `begin` to `end`, which are multiples of 16. In place, by one warp.
 template <class T, class Tile>
-__device__ __forceinline__ void WidenRows(Tile tile, const Fp8Format& format) {
-  constexpr int kFours = Max(2, 8 / Tile::kPanels);  // of rows at a time
+__device__ __forceinline__ void WidenRows(Tile tile, const Fp8Format& format, int begin, int end) {
+  constexpr int kFours = Tile::kPanels > 2 ? 2 : 4;  // of rows at a time
   const int row = Lane() / 8, chunk = Lane() % 8;
+  WithWidener<T>(format, [&](auto widen) {
 #pragma unroll 1
-  for (int first = 0; first < Tile::kRows; first += 4 * kFours) {
-    uint2 bytes[kFours][Tile::kPanels];
-    const auto for_each = [&](auto visit) {
+    for (int first = begin; first < end; first += 4 * kFours) {
+      uint2 bytes[kFours][Tile::kPanels];
+      const auto for_each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < kFours * Tile::kPanels; ++i) {
-        const int four = i / Tile::kPanels, panel = i % Tile::kPanels;
-        visit(bytes[four][panel], first + four / 2 * 8, four % 2 * 4 + row, 8 * panel + chunk);
-      }
-    };
-    for_each([&](uint2& eight, int from, int row, int chunk) {
-      eight = ptx::Shared<uint2>(Fp8TileIn(tile).From(from).Byte(row, 8 * chunk));
-    });
-    __syncwarp();
-    for_each([&](uint2 eight, int from, int row, int chunk) {
-      ptx::Shared<uint4>(tile.From(from).Chunk(row, chunk)) = {
-          WidenBytes<T, 0, 1>(eight.x, format), WidenBytes<T, 2, 3>(eight.x, format),
-          WidenBytes<T, 0, 1>(eight.y, format), WidenBytes<T, 2, 3>(eight.y, format)};
-    });
-  }
+        for (int i = 0; i < kFours * Tile::kPanels; ++i) {
+          const int four = i / Tile::kPanels, panel = i % Tile::kPanels;
+          visit(bytes[four][panel], first + four / 2 * 8, four % 2 * 4 + row, 8 * panel + chunk);
+        }
+      };
+      for_each([&](uint2& eight, int from, int row, int chunk) {
+        eight = ptx::Shared<uint2>(Fp8TileIn(tile).From(from).Byte(row, 8 * chunk));
+      });
+      __syncwarp();
+      for_each([&](uint2 eight, int from, int row, int chunk) {
+        ptx::Shared<uint4>(tile.From(from).Chunk(row, chunk)) = {
+            widen(eight.x), widen(eight.x >> 16), widen(eight.y), widen(eight.y >> 16)};
+      });
+    }
+  });
   ptx::FenceAsyncProxy();
   __syncwarp();
 }

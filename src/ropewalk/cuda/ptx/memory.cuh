@@ -9,20 +9,22 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 or 8 bytes, or writes zeros without reading when `present` is false.
+// If `wanted`, copies 16 or 8 bytes, or writes zeros without reading when `present` is 0. Both are
+// words, since a masked bit takes fewer instructions than a bool.
 template <int kBytes>
-__device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, bool present) {
+__device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, uint32_t present = 1,
+                                          uint32_t wanted = 1) {
   if constexpr (kBytes == 16) {
     asm volatile(
-        "{\n.reg .pred p;\nsetp.eq.b32 p, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;\n}" ::"r"(target),
-        "l"(source), "r"(int{present})
+        "{\n.reg .pred p, q;\nsetp.eq.b32 p, %2, 0;\nsetp.ne.b32 q, %3, 0;\n"
+        "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;\n}" ::"r"(target),
+        "l"(source), "r"(present), "r"(wanted)
         : "memory");
   } else {
     asm volatile(
-        "{\n.reg .pred p;\nsetp.eq.b32 p, %2, 0;\n"
-        "cp.async.ca.shared.global [%0], [%1], 8, p;\n}" ::"r"(target),
-        "l"(source), "r"(int{present})
+        "{\n.reg .pred p, q;\nsetp.eq.b32 p, %2, 0;\nsetp.ne.b32 q, %3, 0;\n"
+        "@q cp.async.ca.shared.global [%0], [%1], 8, p;\n}" ::"r"(target),
+        "l"(source), "r"(present), "r"(wanted)
         : "memory");
   }
 }

@@ -20,22 +20,23 @@ __device__ __forceinline__ uint32_t InBlock(uint32_t address, int rank) {
   return mapped;
 }
 
-// Orders the set-up of barriers, and no other memory.
-__device__ __forceinline__ void SyncCluster() {
-  if constexpr (kHopper)
-    asm volatile(
-        "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster."
-        "wait;" ::
-            : "memory");
-}
-
 // The two halves of a cluster barrier that also orders shared memory. Exited threads count as
 // arrived.
 __device__ __forceinline__ void ArriveCluster() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
 }
 __device__ __forceinline__ void WaitCluster() {
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  if constexpr (kHopper) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+// These two order the set-up of barriers, and no other memory.
+__device__ __forceinline__ void ArriveClusterAfterInit() {
+  if constexpr (kHopper)
+    asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
+                     : "memory");
+}
+__device__ __forceinline__ void SyncCluster() {
+  ArriveClusterAfterInit();
+  WaitCluster();
 }
 // For a thread that has only read, and has used what it read.
 __device__ __forceinline__ void ArriveClusterRelaxed() {

@@ -82,6 +82,7 @@ struct Object {
   void* handle = nullptr;
 };
 
+constexpr Name kSetProduct = "cublasLtMatmulDescSetAttribute";
 using Layout = Object<"cublasLtMatrixLayoutCreate", "cublasLtMatrixLayoutDestroy">;
 
 // cuBLAS counts in columns, so it sees each matrix transposed.
@@ -104,6 +105,55 @@ void* HandleOf(int device) {
   return handle;
 }
 
+// All that the choice of a kernel depends on.
+struct Problem {
+  int device;
+  DType dtype, out_dtype;
+  int rows, in_features, out_features;
+  int64_t weight_stride, x_stride, addend_stride, out_stride;
+  bool has_bias;
+  auto operator<=>(const Problem&) const = default;
+};
+
+struct Plan {
+  explicit Plan(const Problem& p)
+      : handle(HandleOf(p.device)),
+        a(LayoutOf(p.dtype, p.out_features, p.in_features, p.weight_stride)),
+        b(LayoutOf(p.dtype, p.rows, p.in_features, p.x_stride)),
+        c(LayoutOf(p.out_dtype, p.rows, p.out_features, p.addend_stride)),
+        d(LayoutOf(p.out_dtype, p.rows, p.out_features, p.out_stride)),
+        product(kComputeFloat32, CUDA_R_32F) {
+    product.Set<kSetProduct>(kTransposeA, kTransposed);
+    if (p.has_bias) product.Set<kSetProduct>(kEpilogue, kBiasEpilogue);
+  }
+
+  void Choose() {
+    const Object<"cublasLtMatmulPreferenceCreate", "cublasLtMatmulPreferenceDestroy"> preference;
+    constexpr Name kSetPreference = "cublasLtMatmulPreferenceSetAttribute";
+    preference.Set<kSetPreference>(kMaxWorkspace, kWorkspaceBytes);
+    preference.Set<kSetPreference>(kReductionSchemes, kReduceInComputeType);
+    for (int matrix = 0; matrix < 4; ++matrix)
+      preference.Set<kSetPreference>(kAlignmentOfA + matrix, uint32_t{16});
+    Call<"cublasLtMatmulAlgoGetHeuristic">(handle, product.handle, a.handle, b.handle, c.handle,
+                                           d.handle, preference.handle, 1, &best, &found);
+    if (found == 0) throw std::runtime_error("cuBLASLt has no kernel for this product");
+  }
+
+  void* handle;
+  Layout a, b, c, d;
+  Object<"cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy"> product;
+  Heuristic best;
+  int found = 0;
+};
+
+// A model's layers repeat a few problems, and planning one takes longer than its launch.
+Plan& PlanOf(const Problem& problem) {
+  constexpr size_t kMostPlans = 256;
+  thread_local std::map<Problem, Plan> plans;
+  if (plans.size() == kMostPlans) plans.clear();
+  return plans.try_emplace(problem, problem).first->second;
+}
+
 }  // namespace
 
 bool IsAvailable() { return Library(); }
@@ -112,38 +162,16 @@ void Run(const Gemm& gemm, void* workspace, Stream stream) {
   const Projection& projection = gemm.projection;
   const Matrix<const void> addend =
       gemm.addend ? gemm.addend : Matrix<const void>{gemm.out.data, gemm.out.row_stride};
-  const Layout a =
-      LayoutOf(gemm.dtype, projection.out_features, gemm.in_features, projection.weight.row_stride);
-  const Layout b = LayoutOf(gemm.dtype, gemm.rows, gemm.in_features, gemm.x.row_stride);
-  const Layout c = LayoutOf(gemm.out_dtype, gemm.rows, projection.out_features, addend.row_stride);
-  const Layout d =
-      LayoutOf(gemm.out_dtype, gemm.rows, projection.out_features, gemm.out.row_stride);
-
-  const Object<"cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy"> product(kComputeFloat32,
-                                                                                CUDA_R_32F);
-  constexpr Name kSetProduct = "cublasLtMatmulDescSetAttribute";
-  product.Set<kSetProduct>(kTransposeA, kTransposed);
-  if (projection.bias) {
-    product.Set<kSetProduct>(kEpilogue, kBiasEpilogue);
-    product.Set<kSetProduct>(kBiasPointer, projection.bias);
-  }
-  const Object<"cublasLtMatmulPreferenceCreate", "cublasLtMatmulPreferenceDestroy"> preference;
-  constexpr Name kSetPreference = "cublasLtMatmulPreferenceSetAttribute";
-  preference.Set<kSetPreference>(kMaxWorkspace, kWorkspaceBytes);
-  preference.Set<kSetPreference>(kReductionSchemes, kReduceInComputeType);
-  for (int matrix = 0; matrix < 4; ++matrix)
-    preference.Set<kSetPreference>(kAlignmentOfA + matrix, uint32_t{16});
-
-  void* const handle = HandleOf(stream.device);
-  Heuristic best;
-  int found = 0;
-  Call<"cublasLtMatmulAlgoGetHeuristic">(handle, product.handle, a.handle, b.handle, c.handle,
-                                         d.handle, preference.handle, 1, &best, &found);
-  if (found == 0) throw std::runtime_error("cuBLASLt has no kernel for this product");
+  Plan& plan = PlanOf({stream.device, gemm.dtype, gemm.out_dtype, gemm.rows, gemm.in_features,
+                       projection.out_features, projection.weight.row_stride, gemm.x.row_stride,
+                       addend.row_stride, gemm.out.row_stride, projection.bias != nullptr});
+  if (projection.bias) plan.product.Set<kSetProduct>(kBiasPointer, projection.bias);
+  if (!plan.found) plan.Choose();
   const float alpha = 1.0f, beta = gemm.addend ? 1.0f : 0.0f;
-  Call<"cublasLtMatmul">(handle, product.handle, &alpha, projection.weight.data, a.handle,
-                         gemm.x.data, b.handle, &beta, addend.data, c.handle, gemm.out.data,
-                         d.handle, best.algorithm, workspace, kWorkspaceBytes, Handle(stream));
+  Call<"cublasLtMatmul">(plan.handle, plan.product.handle, &alpha, projection.weight.data,
+                         plan.a.handle, gemm.x.data, plan.b.handle, &beta, addend.data,
+                         plan.c.handle, gemm.out.data, plan.d.handle, plan.best.algorithm,
+                         workspace, kWorkspaceBytes, Handle(stream));
 }
 
 }  // namespace ropewalk::cuda::cublas_lt

@@ -1,5 +1,7 @@
 #include "ropewalk/cuda/runtime/device.h"
 
+#include <cuda.h>
+
 #include <cstdlib>
 #include <map>
 #include <stdexcept>
@@ -30,6 +32,17 @@ int ForcedSharedBytes() {
   return 1024 * std::stoi(Setting("ROPEWALK_CUDA_SHARED_KIB", {"99", "163", "227"}));
 }
 
+// Retained for good, since it holds our scratch memory.
+CUcontext PrimaryContext(int device) {
+  static const auto retain =
+      DriverFunction<CUresult(CUcontext*, CUdevice)>("cuDevicePrimaryCtxRetain");
+  thread_local std::map<int, CUcontext> contexts;
+  CUcontext& context = contexts[device];
+  if (!context)
+    Check(static_cast<cudaError_t>(retain(&context, device)), "select the tensors' device");
+  return context;
+}
+
 }  // namespace
 
 void Check(cudaError_t status, const char* action) {
@@ -39,13 +52,17 @@ void Check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  Check(cudaGetDevice(&previous_), "find the current device");
-  if (previous_ != device_) Check(cudaSetDevice(device_), "select the tensors' device");
+DeviceScope::DeviceScope(int device) {
+  static const auto get_device = DriverFunction<CUresult(CUdevice*)>("cuCtxGetDevice");
+  static const auto push = DriverFunction<CUresult(CUcontext)>("cuCtxPushCurrent");
+  if (CUdevice current; get_device(&current) == CUDA_SUCCESS && current == device) return;
+  Check(static_cast<cudaError_t>(push(PrimaryContext(device))), "select the tensors' device");
+  pushed_ = true;
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  static const auto pop = DriverFunction<CUresult(CUcontext*)>("cuCtxPopCurrent");
+  if (CUcontext popped; pushed_) pop(&popped);
 }
 
 const DeviceProperties& PropertiesOf(int device) {
@@ -57,24 +74,29 @@ const DeviceProperties& PropertiesOf(int device) {
     return value;
   };
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  const DeviceProperties gpu{
-      attribute(cudaDevAttrComputeCapabilityMajor), attribute(cudaDevAttrMultiProcessorCount),
-      PortablePathIsForced() ? Min(shared_bytes, ForcedSharedBytes()) : shared_bytes,
-      attribute(cudaDevAttrL2CacheSize)};
-  if (gpu.major < 8) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major < 8) {
     throw std::runtime_error("CUDA device " + std::to_string(device) + " has compute capability " +
-                             std::to_string(gpu.major) + ".x; ropewalk needs 8.0 or later");
+                             std::to_string(major) + ".x; ropewalk needs 8.0 or later");
   }
-  return known_gpus[device] = gpu;
-}
-
-bool UsesHopperPath(int device) {
-  return !PortablePathIsForced() && PropertiesOf(device).major == 9;
+  const bool forced = PortablePathIsForced();
+  return known_gpus[device] = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                               .shared_bytes_per_block =
+                                   forced ? Min(shared_bytes, ForcedSharedBytes()) : shared_bytes,
+                               .l2_bytes = attribute(cudaDevAttrL2CacheSize),
+                               .has_tma = !forced && major >= 9,
+                               .has_clusters = !forced && attribute(cudaDevAttrClusterLaunch),
+                               .has_wgmma = !forced && major == 9};
 }
 
 bool IsBatchInvariant() {
   static const bool invariant = Setting("ROPEWALK_BATCH_INVARIANT", {"1", "0"}) == "1";
   return invariant;
+}
+
+bool GraphsShareScratch() {
+  static const bool shared = Setting("ROPEWALK_GRAPH_SCRATCH", {"own", "shared"}) == "shared";
+  return shared;
 }
 
 unsigned long long IdOf(Stream stream) {

@@ -10,7 +10,17 @@ namespace ropewalk::cuda {
 // Throws std::runtime_error.
 void Check(cudaError_t status, const char* action);
 
-// Makes a device current until the end of the scope.
+// A function of the driver, found at run time so that the library loads without one.
+template <class Function>
+Function* DriverFunction(const char* name) {
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "find a function of the driver");
+  return reinterpret_cast<Function*>(function);
+}
+
+// Makes a device current until the end of the scope. Going back by cudaSetDevice would create a
+// context on device 0 for a thread that had none.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -19,28 +29,30 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_;
-  int previous_;
+  bool pushed_ = false;
 };
 
 // What a block can have on the smallest GPUs that run the portable kernels.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 struct DeviceProperties {
-  int major = 0;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   int l2_bytes = 0;
+  bool has_tma = false;
+  bool has_clusters = false;
+  bool has_wgmma = false;  // Hopper alone
 };
-
-const DeviceProperties& PropertiesOf(int device);
 
 // ROPEWALK_CUDA_PATH=sm80 makes any GPU run what the smallest do, in as little shared memory, or in
 // ROPEWALK_CUDA_SHARED_KIB.
-bool UsesHopperPath(int device);
+const DeviceProperties& PropertiesOf(int device);
 
 // ROPEWALK_BATCH_INVARIANT=0 lets the size of a batch decide how its keys are split.
 bool IsBatchInvariant();
+
+// ROPEWALK_GRAPH_SCRATCH=shared makes graphs take turns at their scratch memory.
+bool GraphsShareScratch();
 
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 inline bool IsDefault(Stream stream) {

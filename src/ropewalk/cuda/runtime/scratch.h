@@ -1,4 +1,5 @@
 // Scratch memory, lent to a stream while it has work pending, or to a graph while it exists.
+// On request, graphs take turns at the same.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +26,9 @@ struct ScratchSizes {
 
   bool Covers(const ScratchSizes& other) const {
     return partial_buffers >= other.partial_buffers && workspace >= other.workspace;
+  }
+  ScratchSizes And(const ScratchSizes& other) const {
+    return {Max(partial_buffers, other.partial_buffers), Max(workspace, other.workspace)};
   }
   size_t WithHeader() const { return sizeof(ScratchHeader) + partial_buffers + workspace; }
 };

@@ -9,14 +9,8 @@ namespace ropewalk::cuda {
 bool EncodeTensorMap(CUtensorMap& map, const void* data, int element_bytes, int rank,
                      const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                      CUtensorMapL2promotion promotion) {
-  // Found at run time, so that the library loads without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find the tensor map encoder");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode =
+      DriverFunction<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   const auto type =
       element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;

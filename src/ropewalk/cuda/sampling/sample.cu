@@ -219,7 +219,7 @@ void Run(const SampleParams& p, Stream stream) {
   VisitElement(p.dtype, [&]<class T>(T) {
     const Kernel kernel(SampleKernel<T>, stream, kThreads);
     const bool shared = p.temperature == 0.0f && p.vocab_size >= kLongRow &&
-                        kernel.BuiltForHopper() && UsesHopperPath(stream.device) &&
+                        kernel.BuiltForHopper() && PropertiesOf(stream.device).has_clusters &&
                         p.num_rows <= PropertiesOf(stream.device).multiprocessors / kParts;
     const int parts = shared ? kParts : 1;
     kernel.Launch(p.num_rows * parts, &p, true, parts);

@@ -1,18 +1,24 @@
 // Sizes a decode launch. The host sees no lengths, but the shapes bound them.
 #pragma once
 
+#include <bit>
+
 #include "ropewalk/cuda/attention/decode/worker.cuh"
-#include "ropewalk/cuda/runtime/launch.h"
+#include "ropewalk/cuda/runtime/device.h"
 
 namespace ropewalk::cuda::decode {
 
 template <class Shape>
 struct Bounds {
+  static constexpr int64_t kLeastPrefetchedBytes = 24 << 20;
+
   int64_t splits;  // of all units
+  int64_t bytes;   // of all keys and values that rows see
+  int tile_rows;
   bool has_long_splits;
   int buffers_per_worker;
 
-  explicit Bounds(const AttentionJob& job) {
+  Bounds(const AttentionJob& job, const DeviceProperties& gpu) {
     const AttentionParams& p = job.params;
     const int64_t keys = Min(MostKeys(p.table, p.num_sequences), job.max_decode_keys);
     const bool overhangs = p.mask.window > 0 || p.table.window_start;
@@ -20,10 +26,20 @@ struct Bounds {
     const int rows = Min(p.q_indptr ? p.num_tokens : 1, job.max_decode_tokens) * job.group.value;
     const int64_t unit_splits = Min<int64_t>(
         tiles + p.num_sequences - 1, int64_t{p.num_sequences} << MaxSplitsLog2(p, 1, tiles));
-    splits = unit_splits * p.num_kv_heads * CeilDiv(rows, Shape::kTileRows);
-    const int64_t seen = p.mask.window > 0 ? Min<int64_t>(keys, p.mask.window) : keys;
+    const int64_t seen =
+        p.mask.window > 0 ? Min(keys, int64_t{p.mask.window} * p.num_sequences) : keys;
+    bytes = seen * p.num_kv_heads * (p.qk_dim + p.v_dim) * Shape::kElementBytes;
+    // Where workers would idle, each block of rows takes one of its own, and L2 serves the keys to
+    // all. With wide heads that repeats too much work to go beyond one split for each worker.
+    const int64_t head_splits = unit_splits * p.num_kv_heads;
+    const int64_t mean_blocks =
+        CeilDiv<int64_t>(int64_t{p.num_tokens} * job.group.value, kBlockRows * p.num_sequences);
+    const bool spreads = Shape::kWide ? head_splits * mean_blocks <= gpu.multiprocessors
+                                      : head_splits <= 4 * gpu.multiprocessors;
+    tile_rows = spreads ? kBlockRows : Shape::kTileRows;
+    splits = head_splits * CeilDiv(rows, tile_rows);
     has_long_splits = seen >= 8 * Shape::kKeys * unit_splits;
-    const int blocks = CeilDiv(Min(rows, Shape::kTileRows), kBlockRows);
+    const int blocks = CeilDiv(Min(rows, tile_rows), kBlockRows);
     const int64_t unit_buffers = Min<int64_t>(tiles, 1 << MaxSplitsLog2(p, 1, tiles)) - 1;
     buffers_per_worker = static_cast<int>(Min<int64_t>(unit_buffers * blocks, kMaxPartialBuffers));
   }
@@ -32,28 +48,33 @@ struct Bounds {
     return sizeof(float4) * Shape::Result::kBufferWords * buffers_per_worker * workers;
   }
 
-  static KvDescriptors Descriptors(const AttentionJob& job, const Kernel& kernel, Stream stream) {
-    if (!UsesHopperPath(stream.device) || !kernel.BuiltForHopper()) return {};
-    return DescribePages(job.params, Shape::kBand, Shape::KvTile::kPanels);
+  static KvDescriptors Descriptors(const AttentionJob& job, bool has_tma) {
+    return has_tma ? DescribePages(job.params, Shape::kBand, Shape::KvTile::kPanels)
+                   : KvDescriptors{};
   }
 
   Plan PlanFor(const AttentionJob& job, void* partial_buffers, int workers, int stages,
                bool has_pdl) const {
-    // Keys that only one unit reads should not push other data out of L2.
-    const bool read_once = job.group.value <= Shape::kTileRows;
     const AttentionParams& p = job.params;
+    const bool few_rows =
+        int64_t{p.num_tokens} * job.group.value <= int64_t{kBlockRows} * p.num_sequences;
+    // Scheduling takes longer for many sequences. Little work has no bandwidth to gain.
+    const bool fills_gpu = bytes >= kLeastPrefetchedBytes && 10 * splits >= 9 * workers;
+    const int prefetched_rows = !fills_gpu ? 0 : p.num_sequences < 32 ? 64 : 256;
+    // Keys that only one unit reads should not push other data out of L2.
+    const bool read_once = tile_rows == kBlockRows ? few_rows : job.group.value <= tile_rows;
     // The other features read memory for a row that does not exist.
     const bool plain = IsPlain(p.mask) && !p.bias && !p.k_scales && !p.v_scales && !p.sinks &&
                        !p.mask.tree_indptr && p.rotation.dim == 0;
-    const bool few_rows =
-        int64_t{p.num_tokens} * job.group.value <= int64_t{kBlockRows} * p.num_sequences;
     return {static_cast<float4*>(partial_buffers),
             buffers_per_worker,
             Divisor::Of(workers),
+            std::countr_zero<uint32_t>(tile_rows),
             stages,
             Shape::Bytes(stages),
             read_once ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal,
-            !Shape::kWide && plain && few_rows && p.constant_indices && has_pdl};
+            !Shape::kWide && plain && few_rows && p.constant_indices && has_pdl,
+            prefetched_rows};
   }
 };
 

@@ -46,13 +46,21 @@ struct Partial {
     }
   }
 
-  __device__ __forceinline__ void Read(const float4* buffer) {
+  // Starts copying a buffer to this thread's words of a stage in shared memory.
+  __device__ __forceinline__ static void Fetch(uint32_t stage, const float4* buffer, bool wanted) {
+#pragma unroll
+    for (int i = 0; i <= kFragments; ++i)
+      ptx::CopyAsync<16>(StageWord(stage, i), buffer + (i < kFragments ? ValueWord(i) : RowsWord()),
+                         true, wanted);
+  }
+
+  __device__ __forceinline__ void Read(uint32_t stage) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const float4 word = ptx::LoadRelaxed(buffer + ValueWord(i));
+      const float4 word = ptx::Shared<float4>(StageWord(stage, i));
       values[i][0] = word.x, values[i][1] = word.y, values[i][2] = word.z, values[i][3] = word.w;
     }
-    const float4 word = ptx::LoadRelaxed(buffer + RowsWord());
+    const float4 word = ptx::Shared<float4>(StageWord(stage, kFragments));
     rows[0] = {word.x, word.y};
     rows[1] = {word.z, word.w};
   }
@@ -68,7 +76,8 @@ struct Partial {
     return largest != ~0u;
   }
 
-  __device__ __forceinline__ static void Empty(float4* buffer) {
+  __device__ __forceinline__ static void Empty(float4* buffer, bool wanted) {
+    if (!wanted) return;
     const float ones = __uint_as_float(~0u);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
@@ -76,39 +85,59 @@ struct Partial {
     if (Lane() < 4) ptx::StoreRelaxed(buffer + RowsWord(), {ones, ones, ones, ones});
   }
 
-  // Merges `count` splits from other workers, kBatch loads at a time. Lane i gives the buffer of
-  // split i. Lanes whose rows do not exist only keep step.
-  template <int kBatch>
+  // Merges `count` splits from other workers, through a `cp.async` pipeline in kBytes of shared
+  // memory. It starts again from a split that had not arrived. Lane i gives the buffer of split i.
+  // Lanes whose rows do not exist only keep step.
+  template <int kBytes, int kMostAtOnce>
   __device__ __forceinline__ void CombineOthers(float4* partial_buffers, int lane_buffer, int count,
-                                                bool has_rows, float scale_log2) {
+                                                bool has_rows, uint32_t stages, float scale_log2) {
+    // A lone warp is slow at instructions that wait for each other, so it takes several at a time.
+    constexpr int kBatch = Clamp(kBytes / kStageBytes / 2, 1, kMostAtOnce);
+    constexpr int kStages = Min(kBytes / kStageBytes / kBatch, 4) * kBatch;
+    const auto buffer = [&](int split) {
+      return partial_buffers + __shfl_sync(kAllLanes, lane_buffer, split) * kBufferWords;
+    };
+    const auto stage = [&](uint32_t first, int i) {
+      return stages + (first % kStages + i) * kStageBytes;
+    };
+    const int wanted = has_rows ? count : 0;
 #pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
+    for (int first = 0, ahead = 0; first < count;) {
+#pragma unroll 1
+      for (; ahead < first + kStages; ahead += kBatch) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          Fetch(stage(ahead, i), buffer(ahead + i), ahead + i < wanted);
+        ptx::CommitCopies();
+      }
+      ptx::WaitCopies<kStages / kBatch - 1>();
       Partial splits[kBatch];
-      uint32_t words[kBatch];
+      bool arrived = true;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        words[i] = __shfl_sync(kAllLanes, lane_buffer, first + i) * kBufferWords;
-      const int wanted = has_rows ? count - first : 0;
-      for (bool arrived = false; !arrived; arrived = __all_sync(kAllLanes, arrived)) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (i < wanted) splits[i].Read(partial_buffers + words[i]);
-        }
-        arrived = true;
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) arrived &= splits[i].Arrived();
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < wanted) splits[i].Read(stage(first, i));
+        arrived &= splits[i].Arrived();
+      }
+      if (!__all_sync(kAllLanes, arrived)) {
+        ptx::WaitCopies<0>();
+        ahead = first;
+        continue;
       }
 // Merging an empty split changes nothing.
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) Combine(splits[i], scale_log2);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i < wanted) Empty(partial_buffers + words[i]);
-      }
+      for (int i = 0; i < kBatch; ++i) Empty(buffer(first + i), first + i < wanted);
+      first += kBatch;
     }
   }
 
  private:
+  static constexpr int kStageBytes = (kFragments + 1) * kThreads * sizeof(float4);
+
+  __device__ __forceinline__ static uint32_t StageWord(uint32_t stage, int i) {
+    return stage + (i * kThreads + WorkerThread()) * sizeof(float4);
+  }
   __device__ __forceinline__ static int ValueWord(int i) {
     return i * kThreads + WorkerThread() % 4 * (kThreads / 4) + WorkerThread() / 4;
   }

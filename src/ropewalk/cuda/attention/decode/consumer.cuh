@@ -10,7 +10,7 @@ namespace ropewalk::cuda::decode {
 
 // One segment of up to kBlocks blocks of rows. Rows do not affect each other, so kBlocks changes
 // no bits.
-template <class Shape, int kBlocks, bool kMayRotate, bool kMayBias,
+template <class Shape, int kBlocks, bool kPlain, bool kMayRotate, bool kMayBias,
           template <class, int> class Gemms>
 class SegmentConsumer {
   using T = Shape::T;
@@ -31,8 +31,8 @@ class SegmentConsumer {
         gemms_(Fresh(threadIdx.x), worker.job.fp8) {}
 
   __device__ __forceinline__ void Run(PipelineState& state) {
-    lane_range_ = RowRange(p_, segment_.sequence, TokenOf(Lane()));
-    clear_ = SeenByAllLanes(p_, segment_.sequence, lane_range_);
+    lane_range_ = RowRange<kPlain>(p_, segment_.sequence, TokenOf(Lane()));
+    clear_ = SeenByAllLanes(segment_.sequence, TreeOf(p_, segment_.sequence), lane_range_);
     const bool foreign = segment_.foreign;
     const int split_tiles = segment_.split_tiles;
     int buffer = segment_.rank * worker_.plan.buffers_per_worker;
@@ -145,8 +145,7 @@ class SegmentConsumer {
     const int lane_key = key + WorkerWarp() * kWarpKeys + Lane() / 4;
     const uint32_t visible = clear_tile ? ~0u : VisibleScores(lane_key);
     float biases[kBlocks][kScores];
-    if (kMayBias && __builtin_expect(job_.scores.shaped, false) && p_.bias)
-      LoadBiases(lane_key, biases);
+    if (kMayBias && job_.scores.shaped && p_.bias) LoadBiases(lane_key, biases);
 
     PipelineState at = state.Advance(worker_.plan.stages);
     if (kMayRotate && p_.rotation.dim > 0) {
@@ -160,8 +159,8 @@ class SegmentConsumer {
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= blocks) break;
       float (&s)[kScores] = scores[block];
-      if (__builtin_expect(job_.scores.shaped, false)) {
-        ShapeScores(job_, segment_.kv_head, s);
+      if (job_.scores.shaped) {
+        ShapeScores<T>(job_, segment_.kv_head, s);
         if (kMayBias && p_.bias) {
 #pragma unroll
           for (int i = 0; i < kScores; ++i)
@@ -247,8 +246,9 @@ class SegmentConsumer {
   }
 
   __device__ __forceinline__ void CombineOthers() {
-    // This code runs once, from a cold instruction cache, so a short loop beats a wide one.
-    constexpr int kBatch = kFragments <= 2 ? 4 : 2;
+    constexpr int kAtOnce = Shape::kWide ? 1 : kBlocks == 1 && kFragments <= 2 ? 4 : 2;
+    // This is the worker's last segment, so its stages are free once all warps are here.
+    Sync();
     const uint32_t split_tiles = segment_.split_tiles, range_tiles = segment_.range_tiles;
     const uint32_t past_own = segment_.overrun + Lane() * split_tiles;
     const int sender = segment_.rank + 1 + past_own / range_tiles;
@@ -258,9 +258,9 @@ class SegmentConsumer {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= Blocks()) break;
-      total_[block].template CombineOthers<kBatch>(worker_.plan.partial_buffers, buffer + block,
-                                                   count, RowIn(block) < rows_,
-                                                   job_.scores.scale_log2);
+      total_[block].template CombineOthers<Shape::kLeastStages * Shape::KvTile::kBytes, kAtOnce>(
+          worker_.plan.partial_buffers, buffer + block, count, RowIn(block) < rows_,
+          worker_.Stage({}).address, job_.scores.scale_log2);
     }
   }
 
@@ -299,22 +299,27 @@ class SegmentConsumer {
   Result total_[kBlocks];
 };
 
-// Returns whether the worker had any work.
-template <class Shape, bool kMayRotate, bool kMayBias, template <class, int> class Gemms = Gemms>
-__device__ __forceinline__ bool Consume(const Worker<Shape>& worker) {
+template <class Shape, bool kPlain, bool kMayRotate, bool kMayBias,
+          template <class, int> class Gemms = Gemms>
+__device__ __forceinline__ void Consume(const Worker<Shape>& worker) {
+  if (!worker.job.params.constant_indices && WorkerThread() == 0) {
+    ptx::PdlWait();
+    worker.signals.inputs_ready.Arrive();
+  }
+  __syncwarp();
   PipelineState state;
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {
     const Segment& segment = worker.signals.segments.Read(count);
-    if (segment.key_tiles == 0) return count > 0;
+    if (segment.key_tiles == 0) return;
     constexpr int kFewBlocks = Shape::kWide ? Shape::kMaxBlocks : 1;
-    if (kFewBlocks == Shape::kMaxBlocks || segment.rows <= kBlockRows) {
-      SegmentConsumer<Shape, kFewBlocks, kMayRotate, kMayBias, Gemms>(worker, segment,
-                                                                      worker.Queries(count))
+    if (kFewBlocks == Shape::kMaxBlocks || Likely(segment.rows <= kBlockRows)) {
+      SegmentConsumer<Shape, kFewBlocks, kPlain, kMayRotate, kMayBias, Gemms>(worker, segment,
+                                                                              worker.Queries(count))
           .Run(state);
     } else {
-      SegmentConsumer<Shape, Shape::kMaxBlocks, kMayRotate, kMayBias, Gemms>(worker, segment,
-                                                                             worker.Queries(count))
+      SegmentConsumer<Shape, Shape::kMaxBlocks, kPlain, kMayRotate, kMayBias, Gemms>(
+          worker, segment, worker.Queries(count))
           .Run(state);
     }
   }

@@ -28,8 +28,30 @@ inline constexpr int kWorkerThreads = kThreads + 32;
 template <class Shape>
 inline constexpr int kMaxWorkers = Shape::kWide ? 1 : 2;  // in a thread block
 
-// The code for a bias spills, so narrow heads also have an instance without it.
-template <class Shape, bool kMayBias>
+// Memory would idle while the producers schedule, so the consumers start keys on their way to L2.
+// Any will do. The blocks take theirs from all over the batch, each thread 256 bytes of one head.
+template <class Shape>
+__device__ __forceinline__ void PrefetchKeys(const AttentionJob& job) {
+  constexpr int kBytes = 256, kStep = Max(kBytes / (Shape::kKeyDim * Shape::kElementBytes), 1);
+  const AttentionParams& p = job.params;
+  const float place = __fdividef((blockIdx.x + 0.5f) * p.num_sequences, gridDim.x);
+  const int index = min(static_cast<int>(place), p.num_sequences - 1);
+  const KeyList keys = KeysOf(p.table, index);
+  const int seen = p.mask.window > 0 ? min(keys.size, p.mask.window) : keys.size;
+  const int key = keys.size - 1 - static_cast<int>((place - index) * seen) -
+                  threadIdx.x / p.num_kv_heads * kStep;
+  if (key < 0) return;
+  const Slot slot = Locate(p.table, keys, key);
+  const int kv_head = threadIdx.x % p.num_kv_heads;
+#pragma unroll
+  for (int byte = 0; byte < kBytes; byte += 64) {
+    ptx::PrefetchL2(SlotSource(p.k, slot, kv_head, Shape::kElementBytes) + byte);
+    ptx::PrefetchL2(SlotSource(p.v, slot, kv_head, Shape::kElementBytes) + byte);
+  }
+}
+
+// Narrow heads have a plain instance, without the code for a bias, inline RoPE and the rare masks.
+template <class Shape, bool kPlain>
 __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
     DecodeKernel(const __grid_constant__ DecodeJob launch) {
   extern __shared__ __align__(1024) char decode_shared[];
@@ -40,25 +62,29 @@ __global__ void __launch_bounds__(kMaxWorkers<Shape>* kWorkerThreads, 1)
   const auto worker =
       Worker<Shape>::Of(launch.job, launch.plan, signals, decode_shared,
                         is_producer ? warp - kWarps * workers : warp / kWarps, workers);
-  if (!is_producer) {
-    Prepare(launch.job, launch.pages);
+  if (is_producer) {
+    PrefetchLengths(launch.job.params);
+  } else {
     worker.signals.Init();
     ptx::FenceAsyncProxy();
+    Prepare(launch.job, launch.pages);
   }
   __syncthreads();
-  if (is_producer) {
-    Produce<32>(worker, launch.pages);
+  if (Likely(is_producer)) {
+    Produce<kPlain>(worker, launch.pages);
   } else {
-    Consume<Shape, !Shape::kFp8 && !Shape::kWide, kMayBias>(worker);
+    if (!Shape::kWide && threadIdx.x < launch.plan.prefetched_rows) PrefetchKeys<Shape>(launch.job);
+    Consume<Shape, kPlain, !kPlain && !Shape::kFp8 && !Shape::kWide, !kPlain>(worker);
   }
 }
 
 template <class Shape>
 void LaunchShape(const AttentionJob& job, Stream stream) {
   static_assert(Shape::StagesWithin(kLeastSharedBytes - sizeof(Signals) - 1024) >=
-                (Shape::kWide ? 1 : 2));
+                Shape::kLeastStages);
+  const AttentionParams& p = job.params;
   const DeviceProperties& gpu = PropertiesOf(stream.device);
-  const Bounds<Shape> bounds(job);
+  const Bounds<Shape> bounds(job, gpu);
   const auto stages_of = [&](int workers) {
     return Shape::StagesWithin(gpu.shared_bytes_per_block / workers - sizeof(Signals) - 1024);
   };
@@ -67,13 +93,14 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   // A lone worker leaves room for the next kernel to start early under PDL, unless its splits are
   // so long that a deeper pipeline gains more.
   const int stages = stages_of(bounds.has_long_splits ? workers : most_workers);
-  const int64_t most_blocks = bounds.splits + job.params.num_sequences - 1;
+  const int64_t most_blocks = bounds.splits + p.num_sequences - 1;
   const auto blocks = static_cast<int>(Min<int64_t>(gpu.multiprocessors, most_blocks));
-  const Kernel kernel(
-      job.params.bias ? DecodeKernel<Shape, true> : DecodeKernel<Shape, Shape::kWide>, stream,
-      workers * kWorkerThreads, workers * (Shape::Bytes(stages) + sizeof(Signals)));
+  const bool plain = IsPlain(p.mask) && !p.bias && p.rotation.dim == 0;
+  const Kernel kernel(plain ? DecodeKernel<Shape, !Shape::kWide> : DecodeKernel<Shape, false>,
+                      stream, workers * kWorkerThreads,
+                      workers * (Shape::Bytes(stages) + sizeof(Signals)));
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers)});
-  const DecodeJob launch{bounds.Descriptors(job, kernel, stream), job,
+  const DecodeJob launch{bounds.Descriptors(job, gpu.has_tma && kernel.BuiltForHopper()), job,
                          bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages,
                                         kernel.BuiltForHopper())};
   kernel.Launch(blocks, &launch);

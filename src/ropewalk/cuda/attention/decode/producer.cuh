@@ -6,27 +6,33 @@
 
 namespace ropewalk::cuda::decode {
 
+// One for each lane.
+__device__ __forceinline__ const char* QueryRow(const AttentionJob& job, const Segment& segment) {
+  return QuerySource(job, segment.sequence, segment.kv_head, segment.first_row + Lane());
+}
+
 // They land with the segment's first keys.
 template <class Tile>
 __device__ __forceinline__ void LoadQueries(const AttentionJob& job, const Segment& segment,
                                             Tile tile, ptx::Barrier& full) {
-  const char* source =
-      QuerySource(job, segment.sequence, segment.kv_head, segment.first_row + Lane());
+  const char* source = QueryRow(job, segment);
 #pragma unroll 1
   for (int row = 0; row < segment.rows; row += 4)
-    GatherRows<4>(tile, row, source, 2 * job.params.qk_dim, row);
+    GatherRows<4>(tile, source, 2 * job.params.qk_dim, ~0u, row);
   full.AwaitCopies();
   __syncwarp();
 }
 
-// Before the PDL wait it schedules speculatively, and prefetches the first tile to L2. Unless the
-// indices are constant, it checks that schedule after the PDL wait, and makes it again if need be.
-template <int kGatherRows, class Shape>
+// While the previous kernel runs it schedules speculatively, and prefetches the first tile to L2.
+// Unless the indices are constant, it checks that schedule after the PDL wait, and makes it again
+// if need be.
+template <bool kPlain, class Shape>
 __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDescriptors& pages) {
   const int halves = Shape::HasValueTiles(worker.job) ? 2 : 1;  // K and V
   const AttentionParams& p = worker.job.params;
   Signals& signals = worker.signals;
-  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kWide> scheduler(worker.job);
+  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kWide, kPlain> scheduler(
+      worker.job, worker.grid_index, worker.plan.workers, worker.plan.rows_log2);
   PipelineState state;
   const uint32_t first = worker.plan.warms_up;
   if (first) {
@@ -36,13 +42,16 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
       if (Lane() == 0) signals.pipeline.full[at.stage].Arrive();
     }
   }
-  bool speculating = ptx::kHopper;
+  constexpr int kPatience = 300;  // clocks
+  bool speculating =
+      ptx::kHopper &&
+      (p.constant_indices || !__any_sync(kAllLanes, signals.inputs_ready.EndsSoon(0, kPatience)));
+  if (!speculating) AwaitInputs();
 #pragma unroll 1
   for (uint32_t count = first;;) {
-    if (count == first) scheduler.Begin(worker.grid_index, worker.plan.workers);
     const Segment segment = scheduler.Next();
-    KvLoader<typename Shape::KvTile, Shape::kElementBytes, false, kGatherRows> loader(
-        p, segment, pages.k.box_rows);
+    KvLoader<typename Shape::KvTile, Shape::kElementBytes, false> loader(worker.job, segment,
+                                                                         pages.k.box_rows);
     if (speculating) {
       speculating = false;
       loader.Prefetch(pages.k);
@@ -53,10 +62,17 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
       } else {
         loader.Prefetch(pages.v);
       }
+      if (const char* row = QueryRow(worker.job, segment)) {
+        ptx::PrefetchL2(row);
+        ptx::PrefetchL2(row + 2 * p.qk_dim - 1);
+      }
       AwaitInputs();
       if (!p.constant_indices) {
         const int page = loader.PageNow();
-        if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) continue;
+        if (!__all_sync(kAllLanes, scheduler.IsCurrent() && page == loader.Page())) {
+          scheduler.Restart();
+          continue;
+        }
       }
     }
     signals.segments.Write(count++, segment);

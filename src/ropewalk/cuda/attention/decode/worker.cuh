@@ -2,7 +2,9 @@
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/combine.cuh"
+#include "ropewalk/cuda/attention/kv_loader.cuh"
 #include "ropewalk/cuda/attention/prologue.cuh"
+#include "ropewalk/cuda/attention/tile_sizes.h"
 #include "ropewalk/cuda/primitives/pipeline.cuh"
 
 namespace ropewalk::cuda::decode {
@@ -13,12 +15,14 @@ struct Plan {
   float4* partial_buffers;
   int buffers_per_worker;
   Divisor workers;   // in the grid
+  int rows_log2;     // of a tile of rows
   int stages;        // tiles of K or V in a worker's pipeline
   int worker_bytes;  // of its tiles
   ptx::CacheHint cache_hint;
   // In a model, other kernels have emptied the instruction cache. So while the cache's RoPE kernel
   // still runs, the consumers go through a segment without rows.
   bool warms_up;
+  int prefetched_rows;  // of K and of V, by each block
 };
 
 template <class Type, bool kIsFp8, int kDim>
@@ -29,10 +33,12 @@ struct Shape {
   static constexpr bool kMla = kDim > kMaxHeadDim;
   static constexpr int kKeyDim = kDim;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
-  static constexpr int kKeys = kDim <= 128 ? 128 : 64;
-  static constexpr int kMaxBlocks = kDim <= 128 ? 4 : 2;
-  static constexpr int kTileRows = kBlockRows * kMaxBlocks;
-  static constexpr int kFragments = Min(kDim, kMaxLatentValueDim) / (16 * kWarps);
+  static constexpr DecodeTiles kTiles = kTilesOf<kDim>.decode;
+  static constexpr int kKeys = kTiles.keys;
+  static constexpr int kLeastStages = kTiles.least_stages;
+  static constexpr int kTileRows = kTiles.rows;
+  static constexpr int kMaxBlocks = kTileRows / kBlockRows;
+  static constexpr int kFragments = kTilesOf<kDim>.value_dim / (16 * kWarps);
   // The keys that one copy brings. For `wgmma`, groups of 8 must lie evenly apart.
   static constexpr int kBand = kWide ? 8 : kBandKeys;
   using KvTile = Tile<kKeys, kDim * kElementBytes, kBand>;
@@ -60,7 +66,7 @@ struct Shape {
     return sizeof(Exchange) + stages * KvTile::kBytes + QueryTiles(stages) * QueryTile::kBytes;
   }
   static constexpr int StagesWithin(int bytes) {
-    int stages = kMla ? 2 : kMaxStages;
+    int stages = kTiles.most_stages;
     while (stages > 0 && Bytes(stages) > bytes) --stages;
     return stages;
   }
@@ -69,9 +75,11 @@ struct Shape {
 struct Signals {
   Pipeline<kMaxStages> pipeline;
   SharedQueue<Segment> segments;
+  ptx::Barrier inputs_ready;  // the PDL wait is over
 
   // For the worker's consumer warps. A warp sets up one barrier at a time, so they share the work.
   __device__ __forceinline__ void Init() {
+    if (WorkerThread() == 32) inputs_ready.Init(1);
     if (WorkerWarp() == 1) pipeline.Init(kThreads);
     if (WorkerWarp() == 2) segments.Init();
   }

@@ -31,10 +31,10 @@ __device__ __forceinline__ void CombineColumns(const PrefillJob& launch, const W
       const Part part(launch.splits.partials,
                       parallel.first_partial + ahead * parallel.partials + partial,
                       first_column / Part::kColumns);
-      ptx::CopyAsync<16>(place(ahead, kCombineColumns), part.SoftmaxWord(), true);
+      ptx::CopyAsync<16>(place(ahead, kCombineColumns), part.SoftmaxWord());
 #pragma unroll
       for (int i = 0; i < kCombineColumns; ++i)
-        ptx::CopyAsync<16>(place(ahead, i), part.Column(first_column % Part::kColumns + i), true);
+        ptx::CopyAsync<16>(place(ahead, i), part.Column(first_column % Part::kColumns + i));
     }
     ptx::CommitCopies();
     if (split < 0) continue;
@@ -87,7 +87,7 @@ __device__ __forceinline__ void CombineParallelSplits(const PrefillJob& launch, 
                                                       int warp) {
   constexpr uint32_t kPartialTasks = Layout::kValueDim / 8 / kCombineColumns;
   const Ending ending = shared.ending;
-  if (__builtin_expect(ending.parallel_units == 0, true)) return;
+  if (ending.parallel_units == 0) return;
   uint32_t* counters = launch.splits.counters;
   const bool leads = warp == 0 && Lane() == 0;
   ptx::SyncNamed(kConsumerBarrier, 32 * kConsumerWarps);

@@ -33,6 +33,7 @@ class HopperConsumer {
 #pragma unroll 1
     for (bool begins_split = true;;) {
       if (begins_split) BeginSplit(*work, work != previous);
+      FenceGathers(true);
       PingPongWait();
       StartScores();
       if (use_ > 0) {
@@ -67,6 +68,7 @@ class HopperConsumer {
       work = &shared_.work_tiles.Read(++count_);
       if (work->key_tiles == 0) break;
     }
+    FenceGathers(false);
     PingPongWait();
     StartOutput();
     if (Group() == 0) PingPongArrive();
@@ -101,6 +103,13 @@ class HopperConsumer {
     mask_.Begin(job_, work, 16 * warp_);
     softmax_ = {};
     shared_.queries.WaitUntilFull(QueryState());
+  }
+
+  __device__ __forceinline__ void FenceGathers(bool with_keys) {
+    if (!Layout::ConsumersFence(launch_)) return;
+    if (with_keys) shared_.keys.WaitUntilFull(KvState(use_));
+    if (use_ > 0) shared_.values.WaitUntilFull(KvState(use_ - 1));
+    ptx::FenceAsyncProxy();
   }
 
   __device__ __forceinline__ void StartScores() {
@@ -206,7 +215,7 @@ class HopperConsumer {
   bool ends_work_;
   bool has_output_ = false;  // for the split that `weights_` belong to
   bool has_total_ = false;   // of earlier splits, in the block's partials
-  RowMask<T, kKeys, Layout::kMayBias> mask_;
+  RowMask<T, kKeys, Layout::kMayBias, Layout::kOnlyPrefill> mask_;
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];

@@ -2,6 +2,7 @@
 // LSE.
 #pragma once
 
+#include "ropewalk/cuda/attention/addressing.cuh"
 #include "ropewalk/cuda/attention/scheduler/tile_scheduler.cuh"
 #include "ropewalk/cuda/attention/softmax.cuh"
 #include "ropewalk/cuda/primitives/tile.cuh"

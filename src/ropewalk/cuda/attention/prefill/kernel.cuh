@@ -5,6 +5,9 @@
 //
 // In the prefill, producer warp 0 runs the tile scheduler, and warps 1 to 3 load K, Q and V. On
 // Hopper they use TMA, and a cluster of two blocks multicasts K and V.
+//
+// Only a kernel's first 64 KiB start fast (see Likely). So most instances begin with a short copy
+// of the prefill alone, which serves the batches that need nothing else.
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/consumer.cuh"
@@ -18,24 +21,44 @@
 
 namespace ropewalk::cuda::prefill {
 
+// Whether the batch is all prefill, with plain scores and masks, and TMA can load it. Unless the
+// host knows, it waits for the inputs and looks. For a whole warp.
+template <class Layout>
+__device__ __forceinline__ bool HasOnlyPrefill(const PrefillJob& launch) {
+  const AttentionJob& job = launch.job;
+  const AttentionParams& p = job.params;
+  if (!IsPlain(p.mask) || p.mask.tree_indptr || job.scores.shaped || p.table.sink_tokens ||
+      !launch.pages.k.box_rows || !launch.q.box_rows)
+    return false;
+  if (Layout::StartsEarly(job)) return true;
+  if (!p.constant_indices) AwaitInputs();
+  bool decodes = false;
+#pragma unroll 1
+  for (int first = 0; first < p.num_sequences; first += 32) {
+    const int index = min(first + Lane(), p.num_sequences - 1), tokens = QueriesOf(p, index).size;
+    decodes |= tokens > 0 &&
+               TakesDecodeKernel(job, tokens, Layout::kWide ? KeysOf(p.table, index).size : 0);
+  }
+  return !__any_sync(kAllLanes, decodes);
+}
+
 template <class Consumer, class Layout, class Shape>
 __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared, bool in_worker,
                                         const decode::Worker<Shape>& worker, int warp) {
   const int cluster_size = Layout::ClusterSize(launch);
   if (Layout::StartsEarly(launch.job)) {
     AwaitInputs();
-  } else if (in_worker) {
-    bool worked;
+  } else if constexpr (!Layout::kOnlyPrefill) {
+    constexpr bool kMayRotate = !Layout::kHopper && !Layout::kFp8;
     if constexpr (Layout::kWide) {
-      worked = decode::Consume<Shape, false, Layout::kMayBias, WideGemms>(worker);
+      if (in_worker) decode::Consume<Shape, false, false, Layout::kMayBias, WideGemms>(worker);
     } else {
-      worked = decode::Consume < Shape, !Layout::kHopper && !Layout::kFp8,
-      Layout::kMayBias > (worker);
+      if (in_worker) decode::Consume<Shape, false, kMayRotate, Layout::kMayBias>(worker);
     }
-    if (worked) ptx::FenceAsyncProxy();
+    ptx::FenceAsyncProxy();
   }
   // Decode leaves here, since fetching the code below from a saturated memory takes a microsecond.
-  if (cluster_size == 1 && shared.work_tiles.Read(0).key_tiles == 0 &&
+  if (!Layout::kOnlyPrefill && cluster_size == 1 && shared.work_tiles.Read(0).key_tiles == 0 &&
       shared.ending.parallel_units == 0)
     return;
   shared.tiles_free.Arrive();
@@ -48,56 +71,76 @@ __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared
 }
 
 template <class Shape, class Layout>
-__global__ void __launch_bounds__(kPrefillThreads, 1)
-    AttentionKernel(const __grid_constant__ PrefillJob launch) {
-  extern __shared__ __align__(1024) char prefill_shared[];
-  Layout& shared =
-      *reinterpret_cast<Layout*>(prefill_shared + (Layout::kHopper ? 0 : launch.layout_start));
+__device__ __forceinline__ void TakeRole(const PrefillJob& launch, Layout& shared, char* tiles,
+                                         int warp) {
   using T = Shape::T;
-  FetchParameters<kPrefillThreads / 32>(launch);
-  const int warp = Warp();
-  const int cluster_size = Layout::ClusterSize(launch);
   const int workers = Layout::kHopper ? Layout::kWorkers : launch.workers;
-  if (warp >= 4) Prepare(launch.job, warp < 8 ? launch.pages : launch.decode_pages);
-  if (Layout::kHopper && warp == 1 && launch.q.box_rows) ptx::PrefetchTensorMap(launch.q.map);
-  shared.Init(warp, cluster_size);
-  ptx::FenceAsyncProxy();
-  __syncthreads();
-  if (cluster_size > 1) ptx::SyncCluster();
+  const bool decodes = !Layout::kOnlyPrefill && !Layout::StartsEarly(launch.job);
   const auto worker = [&](int index) {
-    return decode::Worker<Shape>::Of(launch.job, launch.decode, shared.workers, prefill_shared,
-                                     index, workers);
+    return decode::Worker<Shape>::Of(launch.job, launch.decode, shared.workers, tiles, index,
+                                     workers);
   };
-  if (warp < 4) {
+  if (Layout::kMostlyDecode ? !Likely(warp >= 4) : Likely(warp < 4)) {
     if constexpr (Layout::kHopper) ptx::ShrinkRegisters<88>();
-    if (warp == 0) {
+    if (Likely(warp == 0)) {
+      if (decodes) AwaitInputs();
       ScheduleTiles(launch, shared);
-    } else if (warp == 1) {
-      ProduceTiles<T, false>(launch, shared);
-    } else {
-      if (warp - 2 < workers && !Layout::StartsEarly(launch.job))
-        decode::Produce<Layout::kHopper ? 8 : 32>(worker(warp - 2), launch.decode_pages);
+    } else if (Likely(warp >= 2)) {
+      if constexpr (!Layout::kOnlyPrefill) {
+        if (decodes && warp - 2 < workers)
+          decode::Produce<false>(worker(warp - 2), launch.decode_pages);
+      }
       if (warp == 2) {
-        ProduceQueries(launch, shared);
+        ProduceQueries<T>(launch, shared);
       } else if constexpr (!Layout::kMla) {
         ProduceTiles<T, true>(launch, shared);
       }
+    } else {
+      ProduceTiles<T, false>(launch, shared);
     }
     // A block stays while its partner may still arrive at its barriers.
-    if (cluster_size > 1) ptx::SyncCluster();
+    if (Layout::ClusterSize(launch) > 1) ptx::SyncCluster();
   } else if constexpr (!Layout::kHopper) {
     Consume<PortableConsumer<T, Layout>>(launch, shared, warp / 4 <= workers, worker(warp / 4 - 1),
                                          warp - 4);
   } else if constexpr (!Layout::kWide) {
     ptx::GrowRegisters<208>();
     Consume<HopperConsumer<T, Layout>>(launch, shared, true, worker(warp / 4 - 1), warp - 4);
-  } else if (warp < 8) {
+  } else if (Likely(warp < 8)) {
     ptx::GrowRegisters<240>();
     Consume<WideConsumer<T, Layout, true>>(launch, shared, true, worker(0), warp - 4);
   } else {
     ptx::GrowRegisters<176>();
     Consume<WideConsumer<T, Layout, false>>(launch, shared, false, worker(0), warp - 4);
   }
+}
+
+template <class Shape, class Layout>
+__global__ void __launch_bounds__(kPrefillThreads, 1)
+    AttentionKernel(const __grid_constant__ PrefillJob launch) {
+  extern __shared__ __align__(1024) char prefill_shared[];
+  Layout& shared =
+      *reinterpret_cast<Layout*>(prefill_shared + (Layout::kHopper ? 0 : launch.layout_start));
+  const int warp = Warp();
+  const int cluster_size = Layout::ClusterSize(launch);
+  if (warp == 8) {
+    PrefetchLengths(launch.job.params);
+  } else {
+    shared.Init(warp, cluster_size);
+    ptx::FenceAsyncProxy();
+  }
+  if (warp >= 4) Prepare(launch.job, warp < 8 ? launch.pages : launch.decode_pages);
+  if (Layout::kHopper && warp == 1 && launch.q.box_rows) ptx::PrefetchTensorMap(launch.q.map);
+  if (cluster_size > 1) ptx::ArriveClusterAfterInit();
+  const bool only_prefill = Layout::kHasPrefillCopy && HasOnlyPrefill<Layout>(launch);
+  __syncthreads();
+  if (cluster_size > 1) ptx::WaitCluster();
+  if constexpr (Layout::kHasPrefillCopy) {
+    if (Likely(only_prefill))
+      return TakeRole<Shape>(launch, reinterpret_cast<Layout::PrefillCopy&>(shared), prefill_shared,
+                             warp);
+  }
+  TakeRole<Shape>(launch, shared, prefill_shared, warp);
 }
 
 }  // namespace ropewalk::cuda::prefill

@@ -20,12 +20,15 @@ void Launch(const AttentionJob& job, Stream stream) {
   const DeviceProperties& gpu = PropertiesOf(stream.device);
   const int group = job.group.value;
   const int tile_rows = group <= Layout::kRows ? Layout::kRows / group * group : Layout::kRows;
+  const KvDescriptors pages = !Layout::kHopper ? KvDescriptors{}
+                              : Layout::kWide  ? DescribePages(p, 8, Layout::KeyTile::kPanels)
+                                               : DescribePages(p, 64, 1);
   // Two blocks that share their keys halve the reads from L2, unless one is often left without
   // rows.
   const int mean_rows = p.num_tokens * group / p.num_sequences;
   const bool pairs =
       mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0);
-  const int cluster_size = Layout::kMayCluster && kDim > 64 && pairs ? 2 : 1;
+  const int cluster_size = Layout::kMayCluster && kDim > 64 && pairs && pages.k.box_rows ? 2 : 1;
   const int layout_start =
       Layout::kHopper ? 0 : (gpu.shared_bytes_per_block - sizeof(Layout)) / 1024 * 1024;
   const int tile_bytes = layout_start + Layout::kTileBytes;
@@ -34,11 +37,12 @@ void Launch(const AttentionJob& job, Stream stream) {
   const Kernel kernel(AttentionKernel<Shape, Layout>, stream, kPrefillThreads,
                       layout_start + sizeof(Layout));
   const int blocks = gpu.multiprocessors / cluster_size * cluster_size;
-  const decode::Bounds<Shape> bounds(job);
+  const decode::Bounds<Shape> bounds(job, gpu);
   const SplitBounds<Layout> splits(job, blocks, cluster_size);
   const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers), splits.Bytes()});
   PrefillJob launch{
-      .decode_pages = bounds.Descriptors(job, kernel, stream),
+      .pages = pages,
+      .decode_pages = bounds.Descriptors(job, Layout::kHopper),
       .job = job,
       .scheduler = SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows, cluster_size,
                                        splits.parallel_partials),
@@ -51,9 +55,6 @@ void Launch(const AttentionJob& job, Stream stream) {
   if (Layout::kHopper && tile_rows % 16 == 0)
     launch.out = DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},
                               p.padding.out_gap, p.v_dim, 16);
-  if (Layout::kHopper)
-    launch.pages =
-        Layout::kWide ? DescribePages(p, 8, Layout::KeyTile::kPanels) : DescribePages(p, 64, 1);
   kernel.Launch(blocks, &launch, true, cluster_size);
 }
 
@@ -70,7 +71,8 @@ void sm80::Launch(const AttentionJob& job, Stream stream) {
 }
 
 // Prompts are up to 8% faster in a kernel without split-KV, and the code for a bias would make the
-// others spill. The instances of 192 and for MLA take no bias.
+// others spill. The instances of 192 and for MLA take no bias. A batch of few tokens is probably
+// all decode.
 template <DType kType, int kDim>
 void sm90::Launch(const AttentionJob& job, Stream stream) {
   using enum prefill::Features;
@@ -80,6 +82,14 @@ void sm90::Launch(const AttentionJob& job, Stream stream) {
       if (IsFp8(job.params.kv_dtype))
         return prefill::Launch<kType, kDim, kWgmma | kSplits | kFp8Pages>(job, stream);
     }
+  }
+  if constexpr (kDim != 192 && kDim != kMaxHeadDim) {
+    const AttentionParams& p = job.params;
+    const bool few_tokens = p.num_tokens <= int64_t{p.num_sequences} * job.max_decode_tokens;
+    if (few_tokens && MostKeys(p.table, p.num_sequences) / p.num_sequences <= job.max_decode_keys)
+      return prefill::Launch<kType, kDim, kWgmma | kSplits | kDecodeFirst>(job, stream);
+  }
+  if constexpr (kDim <= kMaxNarrowDim) {
     if (job.split_rule.least_keys == 0) return prefill::Launch<kType, kDim, kWgmma>(job, stream);
   }
   prefill::Launch<kType, kDim, kWgmma | kSplits | (kDim == kMaxHeadDim ? kBias : 0)>(job, stream);

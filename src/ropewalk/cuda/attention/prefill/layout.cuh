@@ -42,8 +42,15 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 inline constexpr int kConsumerBarrier = decode::kFirstWorkerBarrier + kConsumerGroups;
 inline constexpr int kPrefillThreads = kGroupThreads * (1 + kConsumerGroups);
 
-// What an instance has code for.
-enum Features { kWgmma = 1, kSplits = 2, kBias = 4, kFp8Pages = 8 };
+// What an instance has code for, and in which order.
+enum Features {
+  kWgmma = 1,
+  kSplits = 2,
+  kBias = 4,
+  kFp8Pages = 8,
+  kNoDecode = 16,     // nor anything else that HasOnlyPrefill rules out
+  kDecodeFirst = 32,  // the decode consumers' code
+};
 
 template <int kDim, int kFeatures>
 struct PrefillLayout {
@@ -52,26 +59,28 @@ struct PrefillLayout {
   static constexpr bool kMayBias = kFeatures & kBias;
   static constexpr bool kFp8 = kFeatures & kFp8Pages;
   static constexpr bool kMayCluster = kHopper && !kFp8;
+  static constexpr bool kOnlyPrefill = kFeatures & kNoDecode;
+  static constexpr bool kMostlyDecode = kFeatures & kDecodeFirst;
   static constexpr int kTileBytes = (kHopper ? 224 : 96) * 1024;
   static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
+  static constexpr bool kHasPrefillCopy = kHopper && !kMayBias && !kFp8 && !kMostlyDecode;
+  using PrefillCopy = PrefillLayout<kDim, kFeatures | kNoDecode>;
   static constexpr int kKeyDim = kDim;
-  static constexpr int kValueDim = kDim == 192 ? 128 : Min(kDim, kMaxLatentValueDim);
-  static constexpr int kRows = kWide ? 64 : 64 * kConsumerGroups;
-  static constexpr int kKeys = !kHopper ? 8192 / kDim : kDim >= 256 ? 64 : 128;
+  static constexpr int kValueDim = kTilesOf<kDim>.value_dim;
+  static constexpr PrefillTiles kTiles = kHopper ? kTilesOf<kDim>.hopper : kTilesOf<kDim>.portable;
+  static constexpr int kRows = kTiles.rows;
+  static constexpr int kKeys = kTiles.keys;
   static constexpr int kPartials = kRows / kPartialRows;
   static constexpr int kThreadOutputs = kRows * kValueDim / (kConsumerGroups * kGroupThreads);
   static constexpr int kWorkers = kWide ? 1 : kConsumerGroups;
-  static constexpr int kQueryStages = kDim <= (kHopper ? 128 : 64) ? 2 : 1;
-  static constexpr int kKvStages = !kHopper         ? (kDim > 128 ? 1 : 2)
-                                   : kDim == 64     ? 4
-                                   : kWide && !kMla ? 1
-                                                    : 2;
+  static constexpr int kQueryStages = kTiles.query_stages;
+  static constexpr int kKvStages = kTiles.kv_stages;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
   // One copy brings a band of wide rows, where each panel would otherwise take its own.
   using KeyTile = Tile<kKeys, 2 * kKeyDim, kWide ? 8 : kKeys>;
   using ValueTile = Tile<kKeys, 2 * kValueDim, kWide ? 8 : kKeys>;
-  using StagingTile = Tile<16, kDim == 128 || kDim == 256 ? 256 : 128>;
+  using StagingTile = Tile<16, 2 * kTiles.staged_features>;
   static constexpr int kKeyStart = kQueryStages * QueryTile::kBytes;
   static constexpr int kValueStart = kKeyStart + kKvStages * KeyTile::kBytes;
   static constexpr int kStagingStart = kValueStart + (kMla ? 0 : kKvStages * ValueTile::kBytes);
@@ -84,7 +93,7 @@ struct PrefillLayout {
   ptx::Barrier tiles_free;
   Pipeline<kQueryStages> queries;
   Pipeline<kKvStages> keys, values;
-  ptx::Barrier landed[2];  // FP8 keys and values, yet to be widened
+  ptx::Barrier landed[2][kFp8 ? kKvStages : 1];  // FP8 keys and values, yet to be widened
   SharedQueue<WorkTile> work_tiles;
   ptx::Barrier work_ending;  // its last keys are about to be loaded
   Ending ending;
@@ -97,11 +106,16 @@ struct PrefillLayout {
     return kMayCluster ? launch.scheduler.cluster_size : 1;
   }
 
+  // Where every tile is gathered, the producers cannot wait to fence it for `wgmma`.
+  __device__ __forceinline__ static bool ConsumersFence(const PrefillJob& launch) {
+    return !kOnlyPrefill && !kWide && !kFp8 && launch.pages.k.box_rows == 0;
+  }
+
   // Prompts through the cache skip the decode workers, and look up their first pages before
   // the PDL wait. The consumers then wait, and `tiles_free` passes that on to the producers.
   __device__ __forceinline__ static bool StartsEarly(const AttentionJob& job) {
-    return !kWide && job.params.constant_indices &&
-           !TakesDecodeKernel(job, job.params.least_tokens);
+    return job.params.constant_indices &&
+           (kOnlyPrefill || (!kWide && !TakesDecodeKernel(job, job.params.least_tokens)));
   }
 
   // For every warp. A warp sets up one barrier at a time, so they share the work.
@@ -109,14 +123,15 @@ struct PrefillLayout {
     if (warp == 0) {
       if (Lane() == 0) tiles_free.Init(32 * kConsumerWarps + (cluster_size - 1) * kConsumerWarps);
       if (Lane() == 0) work_ending.Init(1);
-      if (kFp8 && Lane() < 2) landed[Lane()].Init(1);
       if (kWide) handed.Init(kGroupThreads, kGroupThreads);
     }
     if (warp == 1) queries.Init(32 * kConsumerWarps);
+    const int writers = kFp8 ? 2 * 32 : 1;
     const int readers = kConsumerWarps * (kHopper ? cluster_size : 32);  // warps, or else threads
     // Of a wide head's two warpgroups, only the first reads keys that are not also values.
-    if (warp == 2) keys.Init(kWide && !kMla ? readers / 2 : readers);
-    if (warp == 3) values.Init(readers);
+    if (warp == 2) keys.Init(kWide && !kMla ? readers / 2 : readers, writers);
+    if (warp == 3) values.Init(readers, writers);
+    if (kFp8 && warp == 4 && Lane() < 2 * kKvStages) landed[Lane() % 2][Lane() / 2].Init(1);
     if (warp == 7) work_tiles.Init();
     if (warp == 11 && cluster_size > 1) tile_indices.Init();
     if (warp >= 4 && warp / 4 <= kWorkers) workers[warp / 4 - 1].Init();

@@ -3,12 +3,14 @@
 // i % 2. Only tiles on a boundary are masked.
 #pragma once
 
+#include "ropewalk/cuda/attention/addressing.cuh"
 #include "ropewalk/cuda/attention/scheduler/tile_scheduler.cuh"
 #include "ropewalk/cuda/attention/softmax.cuh"
 
 namespace ropewalk::cuda {
 
-template <class T, int kKeys, bool kMayBias>
+// kPlain promises a plain mask, no tree, and scores that need no shaping.
+template <class T, int kKeys, bool kMayBias, bool kPlain = false>
 class RowMask {
  public:
   // `row` counts from the work tile's first.
@@ -17,12 +19,12 @@ class RowMask {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       ranges_[i] = PlainRowRange(job.params.mask, work.sequence, tokens[i]);
-    if (!IsPlain(job.params.mask)) {
+    if (!kPlain && !IsPlain(job.params.mask)) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) ranges_[i] = AnyRowRange(job.params, work.sequence, tokens[i]);
     }
     clear_ = SeenByAllLanes(
-        job.params, work.sequence,
+        work.sequence, kPlain ? Span{} : TreeOf(job.params, work.sequence),
         {max(ranges_[0].begin, ranges_[1].begin), min(ranges_[0].end, ranges_[1].end)});
   }
 
@@ -33,8 +35,8 @@ class RowMask {
   // Turns dot products into scores.
   __device__ __forceinline__ void Apply(const AttentionJob& job, const WorkTile& work, int row,
                                         int first_key, float (&scores)[kKeys / 2]) const {
-    if (__builtin_expect(job.scores.shaped, false)) {
-      ShapeScores(job, work.kv_head, scores);
+    if (!kPlain && job.scores.shaped) {
+      ShapeScores<T>(job, work.kv_head, scores);
       if (kMayBias && job.params.bias) AddBiases(job, work, row, first_key, scores);
     }
     if (IsClear(first_key)) return;
@@ -44,7 +46,7 @@ class RowMask {
       visible[i] =
           ColumnsBefore(ranges_[i].end - first_key) & ~ColumnsBefore(ranges_[i].begin - first_key);
     }
-    if (__builtin_expect(static_cast<bool>(job.params.mask.tree_indptr), false))
+    if (!kPlain && job.params.mask.tree_indptr)
       FindVisibleInTree(job, work, row, first_key, visible);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {

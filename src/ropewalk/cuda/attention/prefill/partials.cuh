@@ -85,8 +85,7 @@ __device__ __forceinline__ bool EndSplit(const PrefillJob& launch, const WorkTil
                                          SplitEnds ends, int row, int part, RowSoftmax& softmax,
                                          float (&out)[Layout::kThreadOutputs]) {
   const bool parallel = work.parallel.splits > 0;
-  if (!Layout::kSplitKv || __builtin_expect(ends.first && ends.last && !parallel, true))
-    return true;
+  if (!Layout::kSplitKv || (ends.first && ends.last && !parallel)) return true;
   if (work.first_row + row >= work.end_row) return false;
   const int first_partial = parallel ? work.parallel.first_partial : OwnPartials<Layout>(launch);
   const PartialView<Layout> partial(launch.splits.partials, first_partial + row / kPartialRows,

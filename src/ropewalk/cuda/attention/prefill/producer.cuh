@@ -7,31 +7,26 @@
 
 namespace ropewalk::cuda::prefill {
 
-template <int kPanels, class Copy>
-__device__ __forceinline__ void ForEachQueryBox(const PrefillJob& launch, const WorkTile& work,
-                                                Copy copy) {
-  const PackedRow first = Unpack(launch.job, work.sequence, work.kv_head, work.first_row);
-  if constexpr (ptx::kHopper) {
-    if (launch.q.box_rows == 0 || !ptx::ElectOne()) return;
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      copy(panel, BoxAt(launch.job.params, work.sequence, first, 64 * panel));
-  }
-}
-
 // Rows past the work tile's end get whatever follows them. They are never written out.
-template <bool kForWgmma, int kRows, int kRowBytes>
+template <bool kForWgmma, bool kByTma, int kRows, int kRowBytes>
 __device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const WorkTile& work,
                                             Tile<kRows, kRowBytes> tile, ptx::Barrier& full) {
-  ForEachQueryBox<tile.kPanels>(launch, work, [&](int panel, int4 at) {
-    ptx::TmaLoad(tile.address + panel * tile.kPanelBytes, launch.q.map, at, full,
-                 ptx::CacheHint::kEvictNormal);
-  });
-  if (launch.q.box_rows == 0) {
+  if constexpr (kForWgmma) {
+    const PackedRow first = Unpack(launch.job, work.sequence, work.kv_head, work.first_row);
+    if (launch.q.box_rows > 0 && ptx::ElectOne()) {
+#pragma unroll
+      for (int panel = 0; panel < tile.kPanels; ++panel) {
+        ptx::TmaLoad(tile.address + panel * tile.kPanelBytes, launch.q.map,
+                     BoxAt(launch.job.params, work.sequence, first, 64 * panel), full,
+                     ptx::CacheHint::kEvictNormal);
+      }
+    }
+  }
+  if (!kByTma && launch.q.box_rows == 0) {
 #pragma unroll 1
     for (int row = 0; row < kRows; row += 32) {
       GatherRows<32>(
-          tile, row,
+          tile.From(row),
           QuerySource(launch.job, work.sequence, work.kv_head, work.first_row + row + Lane()),
           2 * launch.job.params.qk_dim);
     }
@@ -58,6 +53,18 @@ __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
   __syncwarp();
 }
 
+// Widens a share of an FP8 tile. The warp that loads it takes two thirds, and that of Q helps.
+template <class T, bool kValues, bool kHelps, class Layout>
+__device__ __forceinline__ void Widen(const PrefillJob& launch, Layout& shared, uint32_t use) {
+  constexpr int kOwnRows = Layout::kKeys * 2 / 3 / 16 * 16;
+  auto& pipeline = kValues ? shared.values : shared.keys;
+  const PipelineState at = pipeline.At(use);
+  shared.landed[kValues][at.stage].Wait(at.phase);
+  WidenRows<T>(kValues ? shared.Values(at) : shared.Keys(at), launch.job.fp8, kHelps ? kOwnRows : 0,
+               kHelps ? Layout::kKeys : kOwnRows);
+  pipeline.Commit(at);
+}
+
 // For K or for V.
 template <class T, bool kValues, class Layout>
 __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& shared) {
@@ -67,13 +74,14 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
   const TmaDescriptor& tensor = kValues ? launch.pages.v : launch.pages.k;
   const Pages<const void>& pages = kValues ? p.v : p.k;
   const int dim = kValues ? p.v_dim : p.qk_dim, cluster_size = Layout::ClusterSize(launch);
+  constexpr bool kZeroFill = kValues || Layout::kMla;
   auto& pipeline = kValues ? shared.values : shared.keys;
 #pragma unroll 1
   for (uint32_t count = 0, use = 0;; ++count) {
     const WorkTile& work = shared.work_tiles.Read(count);
     if (work.key_tiles == 0) return;
-    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kValues || Layout::kMla> loader(
-        p, work, Layout::kHopper ? tensor.box_rows : 0);
+    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kZeroFill, kZeroFill || !Layout::kOnlyPrefill> loader(
+        launch.job, work, Layout::kHopper ? tensor.box_rows : 0);
     int combine_at = 2 * work.split_tiles;
 #pragma unroll 1
     for (int tile = 1, tiles = work.key_tiles; tile <= tiles; ++tile, ++use) {
@@ -87,19 +95,18 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
       ptx::Barrier& full = pipeline.full[at.stage];
       pipeline.WaitUntilEmpty(at);
       if constexpr (Layout::kFp8) {
-        loader.Load(Fp8TileIn(stage), tensor, pages, dim, shared.landed[kValues],
+        loader.Load(Fp8TileIn(stage), tensor, pages, dim, shared.landed[kValues][at.stage],
                     ptx::CacheHint::kEvictNormal);
       } else if constexpr (Layout::kHopper) {
-        loader.LoadForCluster(stage, tensor, pages, dim, full, cluster_size);
+        loader.LoadForCluster(stage, tensor, pages, dim, full, cluster_size,
+                              Layout::ConsumersFence(launch));
       } else {
         loader.Load(stage, tensor, pages, dim, full, ptx::CacheHint::kEvictNormal);
       }
       if (tile < tiles) loader.NextTile();
       if constexpr (Layout::kFp8) {
         if (tile < tiles) loader.Prefetch(tensor);
-        shared.landed[kValues].Wait(use & 1);
-        WidenRows<T>(stage, launch.job.fp8);
-        if (Lane() == 0) full.Arrive();
+        Widen<T, kValues, false>(launch, shared, use);
       }
       if (!kValues && Layout::kSplitKv && tile == min(combine_at, tiles) &&
           tile > work.split_tiles) {
@@ -110,10 +117,10 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
   }
 }
 
-template <class Layout>
+template <class T, class Layout>
 __device__ __forceinline__ void ProduceQueries(const PrefillJob& launch, Layout& shared) {
 #pragma unroll 1
-  for (uint32_t count = 0;; ++count) {
+  for (uint32_t count = 0, use = 0;; ++count) {
     const WorkTile& work = shared.work_tiles.Read(count);
     if (work.key_tiles == 0) return;
     if (count == 0) shared.tiles_free.Wait(0);
@@ -121,7 +128,19 @@ __device__ __forceinline__ void ProduceQueries(const PrefillJob& launch, Layout&
     if (count < Layout::kQueryStages && launch.q.box_rows > 0)
       ClearRowsFrom(shared.Queries(at), launch.q.box_rows);
     shared.queries.WaitUntilEmpty(at);
-    LoadQueries<Layout::kHopper>(launch, work, shared.Queries(at), shared.queries.full[at.stage]);
+    LoadQueries<Layout::kHopper, Layout::kOnlyPrefill>(launch, work, shared.Queries(at),
+                                                       shared.queries.full[at.stage]);
+    if constexpr (Layout::kFp8) {
+      // In the order in which the consumers need them, where V lags by a tile on Hopper.
+      const int tiles = work.key_tiles;
+#pragma unroll 1
+      for (int tile = 0; tile <= tiles; ++tile) {
+        if (tile > 0 && !Layout::kHopper) Widen<T, true, true>(launch, shared, use + tile - 1);
+        if (tile < tiles) Widen<T, false, true>(launch, shared, use + tile);
+        if (tile > 0 && Layout::kHopper) Widen<T, true, true>(launch, shared, use + tile - 1);
+      }
+      use += tiles;
+    }
   }
 }
 

@@ -26,23 +26,13 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
   const int cluster_size = Layout::ClusterSize(launch);
   const bool fetches = Lane() == 0 && ClusterRank(cluster_size) == 0;
   const bool last_cluster = blockIdx.x + cluster_size >= gridDim.x;
-  TileScheduler<Layout::kKeys, Layout::kSplitKv> scheduler(launch.job, launch.scheduler);
+  TileScheduler<Layout::kKeys, Layout::kSplitKv, Layout::kOnlyPrefill> scheduler(launch.job,
+                                                                                 launch.scheduler);
   uint32_t tile_index = scheduler.FirstTileIndex();
   const bool early = Layout::StartsEarly(launch.job);
-  bool speculating = ptx::kHopper && !early;
 #pragma unroll 1
   for (uint32_t count = 0;;) {
     const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
-    if (speculating) {
-      // The previous kernel may still run, so this only warms the caches.
-      if (work.key_tiles > 0)
-        ForEachQueryBox<Layout::QueryTile::kPanels>(
-            launch, work, [&](int, int4 at) { ptx::TmaPrefetch(launch.q.map, at); });
-      scheduler.Rewind();
-      AwaitInputs();
-      speculating = false;
-      continue;
-    }
     if (Lane() == 0 && work.key_tiles == 0)
       shared.ending = {scheduler.ParallelUnits(), last_cluster || tile_index >= kAllStarted};
     shared.work_tiles.Write(count, work);

@@ -1,7 +1,7 @@
 // How a sequence's key tiles are partitioned, by the rule of kv_splits.h.
 #pragma once
 
-#include "ropewalk/cuda/attention/kv_loader.cuh"
+#include "ropewalk/cuda/attention/scheduler/key_tiles.cuh"
 
 namespace ropewalk::cuda {
 
@@ -19,11 +19,11 @@ struct Partition {
 };
 
 // For a sequence with rows.
-template <int kTileKeys>
+template <int kTileKeys, bool kPlain>
 __device__ __forceinline__ Partition PartitionOf(const AttentionJob& job, const Sequence& sequence,
                                                  int tile_rows) {
   const SplitRule& rule = job.split_rule;
-  const int begin = RowsRange(job.params, sequence, 0, 0).begin;
+  const int begin = RowsRange<kPlain>(job.params, sequence, 0, 0).begin;
   const int keys = sequence.keys.size - begin;
   const int first_key = AlignKeyDown<kTileKeys>(sequence, begin);
   const int tiles = CeilDiv<uint32_t>(sequence.keys.size - first_key, kTileKeys);

@@ -42,7 +42,7 @@ __device__ __forceinline__ int ClusterRank(int cluster_size) {
 // Key tiles begin at multiples of their size in the sequence's page list, where pages begin too.
 // Rows thus meet the same tiles however they are grouped, and a masked tile of finite values
 // changes no bit.
-template <int kTileKeys, bool kSplitKv>
+template <int kTileKeys, bool kSplitKv, bool kPlain>
 class TileScheduler {
  public:
   __device__ __forceinline__ TileScheduler(const AttentionJob& job, const SchedulerParams& plan)
@@ -60,12 +60,6 @@ class TileScheduler {
   // For the same thread, after its last tile index.
   __device__ __forceinline__ void Leave() const {
     if (atomicInc(plan_.counters + 1, Clusters() - 1) == Clusters() - 1) plan_.counters[0] = 0;
-  }
-
-  // Forgets what it has read.
-  __device__ __forceinline__ void Rewind() {
-    next_sequence_ = total_work_ = 0;
-    through_all_ = {};
   }
 
   // Of the whole batch, once Find has run out. They are fewer than the blocks.
@@ -111,7 +105,7 @@ class TileScheduler {
     Partition partition;
     ParallelSplit parallel;
     int first_tile = 0;
-    if (__builtin_expect(is_split, false)) {
+    if (is_split) {
       partition = partition_.OfLane(lane);
       if (const int units = get(parallel_units_)) {
         const int split = tile % partition.splits;
@@ -158,7 +152,7 @@ class TileScheduler {
     const bool may_split =
         kSplitKv && own_.cluster_tiles > 0 &&
         job_.split_rule.MaySplit(own_.sequence.keys.size, own_.sequence.queries.size);
-    if (__builtin_expect(kSplitKv && __any_sync(kAllLanes, may_split), false)) {
+    if (kSplitKv && __any_sync(kAllLanes, may_split)) {
       partition_ = PartitionOf(own_);
       if (IsParallel()) parallel_units_ = Units(own_);
       if (__any_sync(kAllLanes, parallel_units_ > 0)) {
@@ -186,7 +180,7 @@ class TileScheduler {
 
   __device__ __forceinline__ Partition PartitionOf(const Share& share) const {
     if (share.cluster_tiles == 0) return {};
-    return cuda::PartitionOf<kTileKeys>(job_, share.sequence, plan_.tile_rows);
+    return cuda::PartitionOf<kTileKeys, kPlain>(job_, share.sequence, plan_.tile_rows);
   }
 
   __device__ __forceinline__ uint32_t Units(const Share& share) const {
@@ -225,7 +219,8 @@ class TileScheduler {
     const int rows = PackedRows(job_, sequence);
     const int last_token =
         job_.group.Quotient(min(cluster_row + plan_.cluster_rows.value, rows) - 1);
-    const KeyRange seen = RowsRange(p, sequence, job_.group.Quotient(cluster_row), last_token);
+    const KeyRange seen =
+        RowsRange<kPlain>(p, sequence, job_.group.Quotient(cluster_row), last_token);
     const int first_key = AlignKeyDown<kTileKeys>(sequence, seen.begin);
     const int key_tiles = max(1, CeilDiv<uint32_t>(seen.end - first_key, kTileKeys));
     const int first_row = cluster_row + ClusterRank(plan_.cluster_size) * plan_.tile_rows;
@@ -233,7 +228,7 @@ class TileScheduler {
              kv_head,
              first_key,
              key_tiles,
-             {RowsRange(p, sequence, 0, 0).begin, sequence.keys.size}},
+             {RowsRange<kPlain>(p, sequence, 0, 0).begin, sequence.keys.size}},
             first_row,
             min(first_row + plan_.tile_rows, rows),
             key_tiles};

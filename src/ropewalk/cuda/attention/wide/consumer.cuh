@@ -10,6 +10,8 @@ namespace ropewalk::cuda::prefill {
 
 template <class T, class Layout, bool kLeads>
 class WideConsumer {
+  using Mask = RowMask<T, Layout::kKeys, Layout::kMayBias, Layout::kOnlyPrefill>;
+
  public:
   __device__ __forceinline__ WideConsumer(const PrefillJob& launch, Layout& shared, int warp)
       : launch_(launch),
@@ -39,7 +41,7 @@ class WideConsumer {
   __device__ __forceinline__ void Attend(const WorkTile& work, PipelineState queries) {
     const int tiles = __shfl_sync(kAllLanes, work.key_tiles, 0);
     const int split_tiles = __shfl_sync(kAllLanes, work.split_tiles, 0);
-    RowMask<T, kKeys, Layout::kMayBias> mask;
+    Mask mask;
     mask.Begin(job_, work, row_);
     shared_.queries.WaitUntilFull(queries);
 #pragma unroll 1
@@ -70,8 +72,7 @@ class WideConsumer {
     }
   }
 
-  __device__ __forceinline__ void AttendTile(const WorkTile& work, int key,
-                                             const RowMask<T, kKeys, Layout::kMayBias>& mask,
+  __device__ __forceinline__ void AttendTile(const WorkTile& work, int key, const Mask& mask,
                                              RowSoftmax& softmax, Output& out) {
     const PipelineState at = shared_.keys.At(use_++);
     const uint32_t base = Layout::kMla ? base_ : Varying(base_, use_);
