@@ -17,10 +17,6 @@ using ops::Refuse;
 
 constexpr double kDefaultTheta = 1e4;
 
-bool IsAmong(const ScalingDict& dict, std::string_view list) {
-  return families::Has(list, dict.Text("model_type"));
-}
-
 double Part(const ScalingDict& dict, const char* key) {
   const double part = dict.OptionalPositive(key).value_or(1);
   if (part > 1) dict.Wrong(key, "at most 1");
@@ -52,7 +48,7 @@ YarnScaling ReadYarn(const ScalingDict& dict) {
           .trained_length = dict.Length(kTrainedLength, kLength),
           .beta_fast = dict.PositiveOr("beta_fast", 32),
           .beta_slow = dict.PositiveOr("beta_slow", 1),
-          .truncate = dict.FlagOr("truncate", true),
+          .truncate = dict.FlagOr("truncate", !dict.entries().count("truncate")),  // null is false
           .attention_factor = gain,
           .mscale = dict.PositiveOr("mscale", 0),
           .mscale_all_dim = dict.PositiveOr("mscale_all_dim", 0)};
@@ -124,14 +120,14 @@ int64_t RotaryDim(const RopeSettings& settings, const ScalingDict& dict) {
     return static_cast<int64_t>(static_cast<double>(head) * Part(dict, key));
   }
   if (dict.Has("rotary_dim")) {
-    if (IsAmong(dict, families::kIgnoresRotaryDim)) {
+    if (dict.IsAmong(families::kIgnoresRotaryDim)) {
       dict.Wrong("rotary_dim",
                  "partial_rotary_factor too, since transformers reads only that for this model");
     }
     if (dict.Count("rotary_dim") <= head) return dict.Count("rotary_dim");
     dict.Wrong("rotary_dim", "at most the head size, " + std::to_string(head));
   }
-  if (IsAmong(dict, families::kOwnWidth)) {
+  if (dict.IsAmong(families::kOwnWidth)) {
     Refuse("rope_scaling lacks the key \"partial_rotary_factor\", and the model_type ",
            dict.Text("model_type"), " has a default of its own; add the key, or pass rotary_dim");
   }
@@ -140,7 +136,7 @@ int64_t RotaryDim(const RopeSettings& settings, const ScalingDict& dict) {
 
 double Theta(const RopeSettings& settings, const ScalingDict& dict) {
   if (dict.Has("rope_theta")) return dict.Positive("rope_theta");
-  if (settings.theta == kDefaultTheta && IsAmong(dict, families::kOwnTheta)) {
+  if (settings.theta == kDefaultTheta && dict.IsAmong(families::kOwnTheta)) {
     Refuse("rope_scaling lacks the key \"rope_theta\", and the model_type ",
            dict.Text("model_type"), " has a default of its own; add the key");
   }
@@ -150,7 +146,7 @@ double Theta(const RopeSettings& settings, const ScalingDict& dict) {
 bool PairsNeighbours(const ScalingDict& dict) {
   const char* key =
       dict.Spelling({"rope_interleave", "rope_interleaved", "rotary_emb_interleaved"});
-  return dict.FlagOr(key, IsAmong(dict, families::kPairsNeighbours)) || dict.Type() == "gptj" ||
+  return dict.FlagOr(key, dict.IsAmong(families::kPairsNeighbours)) || dict.Type() == "gptj" ||
          dict.Type() == "llama4";
 }
 
@@ -167,14 +163,14 @@ Sections ReadSections(const ScalingDict& dict) {
       dict.Wrong(key, "a count of pairs for each axis");
     sections.pairs[axis] = static_cast<int32_t>(count);
   }
-  const bool interleaved = IsAmong(dict, families::kInterleavedAxes) ||
+  const bool interleaved = dict.IsAmong(families::kInterleavedAxes) ||
                            dict.FlagOr(dict.Spelling({"mrope_interleaved", "interleaved"}), false);
   const bool splits_pairs =
-      IsAmong(dict, families::kAxesSplitPairs) || dict.Has("xdrope_section") || dict.Has("alpha");
-  sections.order = splits_pairs                                 ? kUnsupported
-                   : IsAmong(dict, families::kSpatialAxesFirst) ? kSpatialFirst
-                   : interleaved                                ? kInterleaved
-                                                                : kConsecutive;
+      dict.IsAmong(families::kAxesSplitPairs) || dict.Has("xdrope_section") || dict.Has("alpha");
+  sections.order = splits_pairs                                ? kUnsupported
+                   : dict.IsAmong(families::kSpatialAxesFirst) ? kSpatialFirst
+                   : interleaved                               ? kInterleaved
+                                                               : kConsecutive;
   return sections;
 }
 
@@ -191,8 +187,7 @@ Frequencies Read(const ScalingDict& dict, const RopeSettings& settings,
     if (ReadQueryScale(dict)) dict.Wrong("llama_4_scaling_beta", "none with a table");
     return Frequencies({.dim = 2, .sections = ReadSections(dict)});
   }
-  if (IsAmong(dict, families::kUnsupported))
-    dict.Wrong("model_type", "one whose RoPE is supported");
+  if (dict.IsAmong(families::kUnsupported)) dict.Wrong("model_type", "one whose RoPE is supported");
   if (dict.FlagOr("rotary_value", false)) dict.Wrong("rotary_value", "false: values do not rotate");
   return Frequencies({.dim = RotaryDim(settings, dict),
                       .interleaved = PairsNeighbours(dict) || settings.interleave,

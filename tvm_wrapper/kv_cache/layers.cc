@@ -130,7 +130,7 @@ void PagedCache::Attend(const LayerCall& call, const Layout& qkv, const Layout& 
   Rows<const void> q = InputRows(qkv);
   store.k = InputRows(qkv, heads);
   store.v = InputRows(qkv, heads + layer.num_kv_heads);
-  if (store.rotation.dim > 0 || norm.enabled || !CanReadInPlace(qkv, out)) {
+  if (store.rotation.dim > 0 || store.query_scale || norm.enabled || !CanReadInPlace(qkv, out)) {
     store.q = q;
     store.q_out = {queries_.data_ptr(), int64_t{heads} * dim, dim};
     q = {queries_.data_ptr(), int64_t{heads} * dim, dim};

@@ -120,7 +120,7 @@ PagedCache::Layer PagedCache::MakeLayer(const LayerSettings& s) {
                   .constant_indices = true};
   layer.attend.k_scales = layer.store.cache.k_scales = UploadScales(s.k_scales, layer.k_scales);
   layer.attend.v_scales = layer.store.cache.v_scales = UploadScales(s.v_scales, layer.v_scales);
-  if (s.frequencies) layer.store.query_scale = s.frequencies->query_scale();
+  layer.store.query_scale = s.query_scale;
   if (s.frequencies && settings_.rope_axes) layer.store.sections = s.frequencies->sections();
   return layer;
 }

@@ -77,13 +77,16 @@ void ReadHeads(Reader& reader, const Settings& s, const Shared& shared, LayerSet
   if (layer.num_kv_heads != 1) reader.Wrong("num_kv_heads", "1 for MLA");
 }
 
+ScalingDict ConfigOf(Reader& reader) {
+  return ScalingDict(std::string(JsonText(reader.Find("rope_scaling"))));
+}
+
 // None for a layer that the dict leaves without RoPE.
 std::optional<ScalingDict> ScalingOf(Reader& reader, int index, const LayerSettings& layer) {
   const char* type = layer.reach.window  ? "sliding_attention"
                      : layer.reach.chunk ? "chunked_attention"
                                          : "full_attention";
-  const std::string text = JsonText(reader.Find("rope_scaling"));
-  auto dict = DictOfLayer(ScalingDict(text), LayerRole{index, type});
+  auto dict = DictOfLayer(ConfigOf(reader), LayerRole{index, type});
   // An inherited dict's theta would win over the layer's.
   if (dict && reader.Overrides("rope_theta") && !reader.Overrides("rope_scaling")) {
     dict->Set("rope_theta", layer.rope_theta);
@@ -102,10 +105,13 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
   layer.rope_theta = reader.Positive("rope_theta").value_or(1e4);
   const auto rotary_dim = reader.OptionalCount("rotary_dim", kMaxRotaryDim);
   reader.Find("rope_scaling");  // a known key, even where nothing rotates
-  if (layer.rope_mode == RopeMode::kNone) return;
-  const auto dict = ScalingOf(reader, static_cast<int>(s.layers.size()), layer);
+  if (layer.rope_mode == RopeMode::kNone && !reader.Overrides("rope_mode")) return;
+  const auto dict = layer.rope_mode == RopeMode::kNone
+                        ? std::nullopt
+                        : ScalingOf(reader, static_cast<int>(s.layers.size()), layer);
   if (!dict) {
     layer.rope_mode = RopeMode::kNone;
+    layer.query_scale = QueryScaleWithoutRope(ConfigOf(reader));
     return;
   }
   layer.frequencies = FixedFrequenciesFor(
@@ -116,6 +122,7 @@ void ReadRope(Reader& reader, const Settings& s, const Shared& shared, LayerSett
        .position_scale = s.rope_scale},
       shared.rope_scaling_length,
       reader.Overrides("rope_scaling") ? std::span<const float>() : shared.longrope_factors);
+  layer.query_scale = layer.frequencies->query_scale();
   if (layer.reach.Keys() == 0 || reader.Overrides("rope_scaling")) return;
   if (!shared.sliding_rope_theta && !shared.sliding_rope_scale) return;
   const Rotation full = layer.frequencies->rotation();
@@ -283,7 +290,9 @@ Settings Settings::Parse(std::string_view text, std::span<const int64_t> sizes,
 
 void Settings::RequireServedBySlots() const {
   const bool local = std::ranges::any_of(layers, [](const auto& l) { return l.reach.Keys() > 0; });
+  const bool tuned = layers[0].query_scale && !layers[0].frequencies;
   const char* setting = layers_differ        ? "layers that differ"
+                        : tuned              ? "attn_temperature_tuning"
                         : local              ? "a window or chunk on layers"
                         : IsFp8()            ? "a kv_dtype of FP8"
                         : free_sliding_pages ? "free_sliding_pages"

@@ -27,6 +27,7 @@ struct LayerSettings {
   RopeMode rope_mode = RopeMode::kNone;
   double rope_theta = 0;
   std::shared_ptr<const Frequencies> frequencies;  // null when nothing rotates
+  QueryScale query_scale;
   float soft_cap = 0;
   double score_factor = 1;  // multiplies each call's sm_scale
   float k_scale = 1;

@@ -43,6 +43,26 @@ inline constexpr std::string_view kPairsNeighbours =
 inline constexpr std::string_view kGemma3 = " gemma3 gemma3n t5gemma2 t5gemma2_decoder ";
 inline constexpr std::string_view kScalesFullLayers = " olmo3 step3p5 ";
 
+// Without a key for it, every fourth layer has no RoPE.
+inline constexpr std::string_view kSkipsLayers = " llama4 smollm3 ";
+
+// Without a key for it, those layers have temperature tuning.
+inline constexpr std::string_view kTunesTemperature = " llama4 ";
+
+// Without a key for it, the original length is 4096.
+inline constexpr std::string_view kPhi3 = " phi3 phi4_multimodal ";
+
+// These have RoPE only where the key has the value, as JSON.
+struct Switch {
+  std::string_view families;
+  const char *key, *value;
+};
+inline constexpr Switch kSwitches[] = {
+    {" esm ", "position_embedding_type", "\"rotary\""},
+    {" granitemoehybrid ", "position_embedding_type", "\"rope\""},
+    {" seamless_m4t wav2vec2-bert wav2vec2-conformer ", "position_embeddings_type", "\"rotary\""},
+    {" zamba2 ", "use_mem_rope", "true"}};
+
 // The orders of Sections, but for the first.
 inline constexpr std::string_view kInterleavedAxes =
     " cohere_compass cosmos3_edge hy_v4_vl qwen3_5 qwen3_5_moe qwen3_omni_moe"

@@ -20,13 +20,17 @@ void Overlay(ScalingDict& config, const ScalingDict& inner) {
 // A config that has a type at its top was merged by the caller, whose values stay.
 void MergeNested(ScalingDict& config) {
   const auto parameters = config.Nested("rope_parameters"), scaling = config.Nested("rope_scaling");
+  if (!config.Has(kTrainedLength) && config.IsAmong(families::kPhi3))
+    config.Set(kTrainedLength, 4096);
   if (config.TypeKey()) {
     for (const char* key : {kTheta, kPart}) {
       if (parameters && !config.Has(key)) config.Set(key, parameters->Find(key));
     }
   } else if (parameters || scaling) {
+    const ScalingDict::Any trained = config.Find(kTrainedLength);  // the one key whose top wins
     if (parameters) Overlay(config, *parameters);
     if (scaling) Overlay(config, *scaling);
+    if (trained != nullptr) config.Set(kTrainedLength, trained);
   } else if (const auto text = config.Nested("text_config")) {
     config.Erase({"text_config"});
     config.Update(*text);
@@ -37,10 +41,9 @@ void MergeNested(ScalingDict& config) {
 
 // Older configs describe their sliding layers beside the dict, or not at all.
 void MakeSliding(ScalingDict& dict) {
-  const std::string family = dict.Text("model_type");
-  const bool gemma = families::Has(families::kGemma3, family);
+  const bool gemma = dict.IsAmong(families::kGemma3);
   const char* theta = dict.Spelling({"rope_local_base_freq", "swa_rope_theta"});
-  if (theta || gemma || families::Has(families::kScalesFullLayers, family)) {
+  if (theta || gemma || dict.IsAmong(families::kScalesFullLayers)) {
     dict.Set("rope_type", "default");
   }
   if (!theta) theta = dict.Spelling({"local_rope_theta"});
@@ -67,9 +70,8 @@ void RequirePlain(const ScalingDict& dict) {
       " rope_theta partial_rotary_factor rotary_dim rotary_pct rope_pct rotary_emb_fraction"
       " qk_rope_head_dim rotary_emb_base rotary_embedding_base global_rope_theta local_rope_theta"
       " rope_local_base_freq swa_rope_theta layer_rope_theta partial_rotary_factors no_rope_layers"
-      " no_rope_layer_interval rope_interleave rope_interleaved rotary_emb_interleaved "
-      "mrope_section"
-      " mrope_interleaved llama_4_scaling_beta rope_scaling_layers ";
+      " no_rope_layer_interval rope_interleave rope_interleaved rotary_emb_interleaved"
+      " mrope_section mrope_interleaved llama_4_scaling_beta rope_scaling_layers use_mem_rope ";
   for (const auto& [name, value] : dict.entries()) {
     const auto key = name.cast<std::string>();
     if (value == nullptr || value.as<bool>() == false || key.ends_with("_embeddings")) continue;
@@ -85,10 +87,30 @@ void RequirePlain(const ScalingDict& dict) {
   }
 }
 
+void RequireRopeIsOn(const ScalingDict& dict) {
+  constexpr char kWhy[] = ", or the model has no RoPE";
+  if (dict.Find("alibi").as<bool>() == true) dict.Wrong("alibi", std::string("false") + kWhy);
+  for (const auto& [list, key, value] : families::kSwitches) {
+    if (dict.IsAmong(list) && JsonText(dict.Find(key)) != value)
+      dict.Wrong(key, std::string(value) + kWhy);
+  }
+}
+
+// An engine may leave a window to its sequences, or have too few tokens to need it.
+void FollowLayerTypes(const ScalingDict& dict, LayerRole& layer) {
+  const auto types = dict.Find("layer_types").as<ScalingDict::Array>();
+  if (!types || layer.index >= std::ssize(*types)) return;
+  if (layer.type != std::string_view("full_attention")) return;
+  for (const char* type : {"sliding_attention", "chunked_attention"})
+    if ((*types)[layer.index].try_cast<std::string>() == type) layer.type = type;
+}
+
 }  // namespace
 
 std::optional<ScalingDict> DictOfLayer(ScalingDict dict, std::optional<LayerRole> layer) {
   MergeNested(dict);
+  RequireRopeIsOn(dict);
+  if (layer) FollowLayerTypes(dict, *layer);
   if (dict.Has("compress_rope_theta"))
     dict.Wrong("compress_rope_theta", "none; pass the dict of one layer");
   const char* base =
@@ -118,6 +140,8 @@ std::optional<ScalingDict> DictOfLayer(ScalingDict dict, std::optional<LayerRole
     return dict.Has(key) &&
            !dict.Find(key).as<ScalingDict::Array>().value_or(ScalingDict::Array()).empty();
   };
+  if (!dict.Has("no_rope_layer_interval") && dict.IsAmong(families::kSkipsLayers))
+    dict.Set("no_rope_layer_interval", 4);
   if (layer && is_list("no_rope_layers")) {
     if (NumberOfLayer(dict, "no_rope_layers", layer) == 0) return std::nullopt;
   } else if (layer && dict.Has("no_rope_layer_interval")) {
@@ -132,6 +156,17 @@ std::optional<ScalingDict> DictOfLayer(ScalingDict dict, std::optional<LayerRole
     dict.Set(key, number);
   }
   return dict;
+}
+
+QueryScale QueryScaleWithoutRope(ScalingDict config) {
+  MergeNested(config);
+  // The first configs hold a number here.
+  const auto tuning = config.Find("attn_temperature_tuning").try_cast<int64_t>();
+  if (!tuning.value_or(config.IsAmong(families::kTunesTemperature))) return {};
+  return {.beta = static_cast<float>(config.Has("attn_scale") ? config.PositiveOr("attn_scale", 0)
+                                                              : 0.1),
+          .period = config.Has("floor_scale") ? config.Count("floor_scale") : 8192,
+          .lead = 1};
 }
 
 }  // namespace ropewalk

@@ -10,6 +10,7 @@
 
 #include "ropewalk/ops/refuse.h"
 #include "tvm_wrapper/json_text.h"
+#include "tvm_wrapper/rope_config/families.h"
 
 namespace ropewalk {
 
@@ -70,6 +71,8 @@ class ScalingDict {
     if (!text) Wrong(key, "a string");
     return *text;
   }
+
+  bool IsAmong(std::string_view list) const { return families::Has(list, Text("model_type")); }
 
   const char* TypeKey() const { return Spelling({"rope_type", "type"}); }
   std::string Type() const { return TypeKey() ? Text(TypeKey()) : "default"; }

@@ -17,14 +17,8 @@ _SCALINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     ),
 }
-# What has an effect under another type or in another family, and so is no mere note.
-_MEANINGFUL = frozenset(
-    {
-        *(key for required, optional in _SCALINGS.values() for key in required + optional),
-        *("short_factor", "long_factor", "short_mscale", "long_mscale", "alpha"),
-        *("llama_4_scaling_beta", "apply_yarn_scaling", "full_attention", "sliding_attention"),
-    }
-)
+# Where these appear, transformers takes the settings from inside them.
+_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
 
 
 @dataclass(frozen=True)
@@ -60,8 +54,13 @@ def read_rope(
         "rope_theta", default=settings.positive(*flat_theta, default=default_theta)
     )
     flat_part = ("rotary_pct", "partial_rotary_factor") if neox else ("partial_rotary_factor",)
-    part = settings.positive(*flat_part, default=0.25 if neox else 1.0)
-    part = inner.positive("partial_rotary_factor", default=part)
+    part = 1.0
+    # In transformers only NeoX's plain RoPE reads this, but every scaling does.
+    if neox or inner.peek("rope_type") not in (None, "default"):
+        part = settings.positive(*flat_part, default=0.25 if neox else 1.0)
+        part = inner.positive("partial_rotary_factor", default=part)
+    settings.accept("partial_rotary_factor", part)
+    inner.accept("partial_rotary_factor", part)
     if part != 1.0 and not neox:
         raise settings.error(f"partial_rotary_factor = {part} is implemented only for gpt_neox")
     rotary_dim = int(head_dim * min(part, 2.0))
@@ -74,7 +73,7 @@ def read_rope(
     original = inner.size("original_max_position_embeddings", default=context)
     original = settings.size("original_max_position_embeddings", default=original)
     scaling = _scaling(inner, rotary_dim, original, context)
-    inner.finish(_MEANINGFUL)
+    inner.finish(_LAYER_TYPES)
     if scaling.get("rope_type") == "yarn":
         context = max(context, min(int(original * min(scaling["factor"], 2**31)), 2**31 - 1))
     if scaling.get("rope_type") == "longrope":
@@ -90,7 +89,7 @@ def _nested(settings: Settings, layer_type: str | None) -> Settings:
     for name in ("rope_parameters", "rope_scaling"):
         values = settings.get(name)
         if layer_type and isinstance(values, dict):
-            by_type = {"full_attention", "sliding_attention"} >= values.keys()
+            by_type = values.keys() <= _LAYER_TYPES
             values = (values if by_type else {"full_attention": values}).get(layer_type)
         if values is None:
             continue
@@ -99,6 +98,8 @@ def _nested(settings: Settings, layer_type: str | None) -> Settings:
         names.append(name)
         for key, value in values.items():
             key = "rope_type" if key == "type" else key
+            if key == "truncate" and value is None:
+                value = False  # as in transformers
             # Users add `rope_scaling` to a file whose `rope_parameters` still say "default".
             replaces_default = key == "rope_type" and merged.get(key) == "default"
             if value is not None and merged.get(key, value) != value and not replaces_default:

@@ -119,6 +119,8 @@ ROPEWALK_INLINE TokenPlace PlaceOf(const RopeParams& p, int token) {
     for (int axis = 1; axis < kMostAxes && axis < p.sections.axes; ++axis) {
       place.rotated &= HasAngles(p, p.Axis(axis)[token]);
     }
+  } else if (kMostAxes > 1 && p.query_scale) {
+    place.position = p.positions[request] + row;
   }
   if (!p.cache.k) return place;
   const PageTable& table = p.cache.table;

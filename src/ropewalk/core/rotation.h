@@ -54,11 +54,12 @@ struct Sections {
 struct QueryScale {
   float beta = 0.0f;
   int64_t period = 1;
+  int64_t lead = 0;  // it grows this many positions early
 
   ROPEWALK_INLINE explicit operator bool() const { return beta != 0; }
   ROPEWALK_INLINE float At(int64_t position) const {
-    if (beta == 0 || position < period) return 1.0f;
-    return 1 + beta * logf(1 + static_cast<float>(position / period));
+    if (beta == 0 || position < period - lead) return 1.0f;
+    return 1 + beta * logf(1 + static_cast<float>((position + lead) / period));
   }
 };
 

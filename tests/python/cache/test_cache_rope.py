@@ -92,6 +92,40 @@ def test_llama_4_scaling_beta(device, manager):
     reference.assert_attention_close(np.concatenate(out), expected, "float32", roundings=2)
 
 
+@pytest.mark.parametrize(
+    ("keys", "beta"),
+    [
+        ({}, 0.1),
+        ({"attn_temperature_tuning": 4, "attn_scale": 0.5}, 0.5),
+        ({"attn_temperature_tuning": False}, 0),
+    ],
+)
+def test_llama_4s_fourth_layer_is_tuned_and_not_rotated(device, keys, beta):
+    config = {"model_type": "llama4_text", "rope_theta": 5e5, "floor_scale": 8} | keys
+    cache = create(device, num_layers=4, rope_scaling={"text_config": config})
+    qkv, out = draw(24), []
+    for part in np.split(qkv, [23]):
+        with cache.step([0], [len(part)]):
+            results = [cache.attention(layer, to_torch(part, device)) for layer in range(4)]
+        out.append(to_numpy(results[3]))
+    q = qkv[:, :4] * (1 + beta * np.log1p(np.arange(1, 25) // 8))[:, None, None]
+    expected = reference.attention(q, qkv[:, 4:6], qkv[:, 6:])
+    reference.assert_attention_close(np.concatenate(out), expected, "float32", roundings=2)
+
+
+def test_layer_types_choose_the_rope_of_a_layer_without_a_window():
+    config = {
+        "model_type": "gemma2",
+        "layer_types": ["sliding_attention"],
+        "rope_local_base_freq": 50.0,
+    }
+    qkv = draw(9)
+    out = run(create(rope_scaling=config), "cpu", {0: 9}, qkv)
+    q, k = (reference.rope(x, np.arange(9), theta=50.0) for x in (qkv[:, :4], qkv[:, 4:6]))
+    expected = reference.attention(q, k, qkv[:, 6:])
+    reference.assert_attention_close(out, expected, "float32", roundings=2)
+
+
 def assert_last_rows(out, qkv, positions, scaling=MROPE):
     q, k = (reference.rope(x, positions, scaling=scaling) for x in (qkv[:, :4], qkv[:, 4:6]))
     expected = reference.attention(q[-len(out) :], k, qkv[:, 6:])

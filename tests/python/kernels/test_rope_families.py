@@ -29,7 +29,8 @@ TYPES = {
     "longrope": {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32, **LENGTH},
     "proportional": {"partial_rotary_factor": 0.25, "factor": 2.0},
 }
-# These classes' defaults describe no model that transformers can run.
+YARN = {"rope_type": "yarn", "factor": 4.0, **LENGTH}
+# These classes' defaults describe no model that transformers can run, or none with RoPE.
 FIXES = {
     "cohere_compass_text": {
         "rope_parameters": {
@@ -37,6 +38,8 @@ FIXES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         }
     },
+    "granitemoehybrid": {"position_embedding_type": "rope"},
+    "zamba2": {"use_mem_rope": True},
     "glm4v_text": {"partial_rotary_factor": 0.5},
     "glm_image_text": {"partial_rotary_factor": 0.5},
     "glm4_moe": {"head_dim": 128},
@@ -197,6 +200,38 @@ def test_the_spellings_of_published_configs(families, name, keys, tokens):
     raw["model_type"] = name
     for given in (raw, raw | raw.get("rope_scaling", {"rope_type": "default"})):
         assert agrees(given, config, embedding, kind, POSITIONS[:tokens])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 512}),
+        ("llama", {"rope_scaling": YARN | {"truncate": None}}),
+        ("phi3", {"rope_scaling": {"type": "longrope", **TYPES["longrope"]}}),
+    ],
+    ids=["two-lengths", "null-truncate", "phi3s-length"],
+)
+def test_what_transformers_prefers(families, name, keys):
+    config_class, embedding = families[name]
+    raw = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 8192, **keys}
+    assert agrees(raw | {"model_type": name}, build(config_class, **raw), embedding, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "off", "on"),
+    [
+        ("falcon", "alibi", True, False),
+        ("esm", "position_embedding_type", "absolute", "rotary"),
+        ("granitemoehybrid", "position_embedding_type", "nope", "rope"),
+        ("wav2vec2-conformer", "position_embeddings_type", "relative", "rotary"),
+        ("zamba2", "use_mem_rope", None, True),
+    ],
+)
+def test_a_config_that_turns_rope_off_is_refused(name, key, off, on):
+    x = np.ones((6, 1, 64), "float32")
+    with pytest.raises(ValueError, match=f"{key} is .* no RoPE"):
+        ours({"model_type": name, key: off}, x, POSITIONS)
+    assert (ours({"model_type": name, key: on}, x, POSITIONS) == ours(None, x, POSITIONS)).all()
 
 
 def test_every_key_that_a_model_reads_from_its_dict_is_known(families):

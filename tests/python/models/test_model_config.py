@@ -102,6 +102,7 @@ def test_what_changes_nothing_is_accepted(extra):
     [
         (QWEN2, {"dual_chunk_attention_config": {"chunk_size": 8}}),
         (GPT2, {"line_by_line": True, "n_vocab": 50257, "num_key_value_heads": 1}),
+        (QWEN2, {"partial_rotary_factor": 0.5}),
         (LLAMA, {"attn_logit_softcapping": 50.0, "bias": True, "rope_interleaved": True}),
     ],
 )
@@ -111,10 +112,33 @@ def test_what_transformers_does_not_read_is_named_and_ignored(values, extra):
     assert config.ignored_keys == tuple(extra)
 
 
-def test_an_unknown_key_of_the_rope_is_named_and_ignored():
-    config = parse_config({**LLAMA, "rope_scaling": LINEAR | {"attn_factor": 0.9}})
-    assert config == parse_config({**LLAMA, "rope_scaling": LINEAR})
-    assert config.ignored_keys == ("attn_factor",)
+@pytest.mark.parametrize("family", [LLAMA, QWEN3, COHERE], ids=lambda values: values["model_type"])
+@pytest.mark.parametrize(
+    ("rope", "extra"),
+    [
+        ({"rope_type": "default"}, {"factor": 2.0, "partial_rotary_factor": 0.5}),
+        (LINEAR, {"attn_factor": 0.9, "beta_fast": 16, "llama_4_scaling_beta": 0.1}),
+        ({**LINEAR, "rope_type": "dynamic"}, {"alpha": 1000.0, "attention_factor": 2.0}),
+        ({**LINEAR, "rope_type": "yarn"}, {"apply_yarn_scaling": False, "low_freq_factor": 2.0}),
+        ({**LONGROPE, "factor": 2.0}, {"long_mscale": 1.2, "short_mscale": 1.2}),
+    ],
+    ids=["default", "linear", "dynamic", "yarn", "longrope"],
+)
+def test_a_rope_key_that_transformers_does_not_read_is_named_and_ignored(family, rope, extra):
+    import torch
+    import transformers
+
+    small = {"num_hidden_layers": 1, "num_key_value_heads": 32, "head_dim": 8, "pad_token_id": 0}
+    plain, more = (family | small | {"rope_parameters": rope | keys} for keys in ({}, extra))
+    assert parse_config(more) == parse_config(plain)
+    assert parse_config(more).ignored_keys == tuple(extra)
+
+    def logits(values):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**values)
+        return transformers.AutoModelForCausalLM.from_config(config)(torch.arange(9)[None]).logits
+
+    assert torch.equal(logits(more), logits(plain))
 
 
 @pytest.mark.parametrize("values", [*FAMILIES, {"model_type": "gemma3"}], ids=str)
@@ -198,13 +222,12 @@ def test_yarn_extends_the_context():
         ({**LLAMA, "per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ({**LLAMA, "sliding_window": 128}, "sliding_window"),
         ({**LLAMA, "hidden_act": "mish"}, 'hidden_act = "mish"'),
-        ({**LLAMA, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({**LLAMA, "partial_rotary_factor": 0.5, "rope_scaling": LINEAR}, "partial_rotary_factor"),
         ({**LLAMA, "rope_scaling": {"rope_type": "longrope"}}, "long_factor is missing"),
         ({**LLAMA, "rope_scaling": {**LONGROPE, "short_factor": [1]}}, "short_factor.*list of 4"),
-        ({**LLAMA, "rope_scaling": {**LONGROPE, "long_mscale": 1.2}}, "long_mscale"),
         ({**LLAMA, "rope_scaling": {"rope_type": "proportional"}}, "proportional"),
         ({**LLAMA, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
-        ({**LLAMA, "rope_scaling": {"factor": 2.0}}, "factor"),
+        ({**LLAMA, "rope_scaling": {"full_attention": LINEAR}}, "full_attention"),
         ({**LLAMA, "rope_scaling": {**LINEAR, "type": "yarn"}}, "rope_type"),
         ({**LLAMA, "rope_scaling": "linear"}, "rope_scaling"),
         ({**LLAMA, "rope_theta": "10000"}, "rope_theta"),
