@@ -117,6 +117,7 @@ class PageTable {
   int32_t full_size_ = 0;    // of a pool whose layers free nothing
   int32_t spare_pages_ = 0;  // hold a step's tokens until its windows have slid
   std::unordered_map<int64_t, Sequence> sequences_;
+  std::vector<int64_t> undone_;  // the last step's sequences, if it was not kept
   std::vector<Sequence*> step_;
   int32_t step_pages_ = 0;                   // that it took from the first pool
   const Sequence* fewest_layers_ = nullptr;  // of its sequences that have a past

@@ -94,6 +94,8 @@ void PageTable::BeginStep(Numbers ids, Numbers lengths, std::optional<Numbers> p
       if (EndsInSharedPage(*s, pool)) CopyLastPage(*s, pool);
     }
   }
+  for (const int64_t id : std::exchange(undone_, {}))
+    if (const Sequence* s = Find(id)) s->unconfirmed = 0;
   step_ = std::move(batch);
   step_pages_ = pools_[0].free();
   fewest_layers_ = nullptr;
@@ -156,6 +158,7 @@ void PageTable::UndoStep(bool strict) {
     const int32_t tokens = strict ? s->length - s->Base() : s->new_tokens;
     if (!s->tree.empty()) s->tree.resize(s->tree.size() - tokens);
     s->new_tokens = 0;
+    undone_.push_back(s->id);
     Truncate(*s, s->length - tokens);
   }
   step_.clear();

@@ -113,7 +113,7 @@ def test_such_a_model_outlives_a_refused_call_an_import_and_a_missing_end():
     checked.check_everything()
 
 
-@pytest.mark.parametrize("rollback", ["popn", "popn more", "commit", "ask, then popn"])
+@pytest.mark.parametrize("rollback", ["popn", "popn more", "commit", "ask, then popn", "late popn"])
 def test_an_engine_may_roll_a_failed_step_back_as_on_tvms_cache(rollback):
     checked = CheckedCache("cpu", "builtins")
     checked.start(0, 5)
@@ -126,6 +126,10 @@ def test_an_engine_may_roll_a_failed_step_back_as_on_tvms_cache(rollback):
     elif rollback == "ask, then popn":
         assert checked.cache.length(0) == 5
         checked.pop(0, 2)
+    elif rollback == "late popn":
+        checked.start(1, 3)
+        checked.cache.pop(0, 2)
+        checked.sequences[0].keep(slice(3))
     else:
         checked.cache.pop(0, 2 + (rollback == "popn more"))
         checked.sequences[0].keep(slice(5 - (rollback == "popn more")))
