@@ -58,19 +58,23 @@ def _mask(**arguments: Any) -> Tensor | None:
     padding = arguments.get("attention_mask")
     if not is_plain or is_tracing(padding):
         return build()
+    # This hides the slots beyond the mask, which a static cache has not written.
+    padding = prepare_padding_mask(padding, arguments["kv_length"], arguments.get("kv_offset", 0))
     if not (causal or arguments.get("local_size")) and (padding is None or padding.all()):
         return None  # as for eager attention
-    if not (keywords := _as_ranges(arguments, causal)):
+    if not (keywords := _as_ranges(arguments, padding, causal)):
         return build()
     shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
     mask = Tensor._make_wrapper_subclass(
         _RangeMask, shape, dtype=arguments["dtype"], device=arguments["device"]
     )
-    mask.keywords, mask.build = keywords, build
+    mask.keywords, mask.build = keywords, partial(build, allow_is_bidirectional_skip=False)
     return mask
 
 
-def _as_ranges(arguments: dict[str, Any], causal: bool) -> dict[str, Any] | None:
+def _as_ranges(
+    arguments: dict[str, Any], padding: Tensor | None, causal: bool
+) -> dict[str, Any] | None:
     """Guesses the keywords from the padding and the window, and compares them with the mask."""
     batch, rows, keys = (arguments[key] for key in ("batch_size", "q_length", "kv_length"))
     first_row, first_key = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
@@ -78,7 +82,6 @@ def _as_ranges(arguments: dict[str, Any], causal: bool) -> dict[str, Any] | None
     slots = torch.arange(keys, device=device)
     # A static cache has slots beyond the last row.
     used = (slots + first_key < first_row + rows) | (not causal)
-    padding = prepare_padding_mask(arguments.get("attention_mask"), keys, first_key)
     if padding is not None:
         used = used & padding[:, first_key : first_key + keys]
     used = used.expand(batch, keys).bool()

@@ -106,13 +106,14 @@ def rotated(x, cos, sin, interleaved):
 @every_option
 @pytest.mark.parametrize("layout", ["rows", "batch_idx", "leftpad", "pages"])
 @pytest.mark.parametrize(
-    ("rows", "new", "interleaved"), [(1, 0, None), (1, 1, True), (5, 5, False), (4, 2, None)]
+    ("rows", "new", "interleaved"),
+    [(1, 0, None), (1, 1, True), (5, 5, False), (4, 2, None), (2, 3, True)],
 )
 def test_a_cache(options, layout, rows, new, interleaved, draw):
     q, options, lengths = draw(3, rows, 4, 64), with_slopes(options, draw), [27, 3, 14]
     starts = [2, 3, 0] if layout == "leftpad" else [0] * 3
     table = {"pages": [[4, 1], [3, 6], [0, 5]], "batch_idx": [[4], [0], [2]]}.get(layout)
-    caches = draw(2, 7 if table else 3, 16 if layout == "pages" else 32, 2, 64)
+    caches = draw(2, 3 if layout == "leftpad" else 7, 16 if layout == "pages" else 32, 2, 64)
     arguments = {
         "pages": {"block_table": table},
         "batch_idx": {"cache_batch_idx": [4, 0, 2]},
@@ -136,7 +137,8 @@ def test_a_cache(options, layout, rows, new, interleaved, draw):
         if interleaved is not None:
             at = slice(length, length + new)
             key = rotated(key, cos[at], sin[at], interleaved)
-            at = at if options.get("causal") or "window_size" in options else [length]
+            advances = options.get("causal") or "window_size" in options
+            at = slice(length, length + rows) if advances else [length]
             query = rotated(query, cos[at], sin[at], interleaved)
         own = after[:, pages].flatten(1, 2)
         own[:, length : length + new] = torch.stack([key, v[b]])
@@ -155,6 +157,14 @@ def test_cache_seqlens_may_be_a_number_or_absent(draw):
 def test_refusals_leave_the_cache_alone(draw):
     q, caches, (k, v) = draw(3, 1, 4, 64), draw(2, 3, 8, 2, 64), draw(2, 3, 1, 2, 64)
     before, table = caches.clone(), ints([[0], [1], [2]], q)
+    wrong_elements = [
+        ({"cache_seqlens": 8}, "cache_seqlens"),
+        ({"cache_leftpad": ints([0, 4, 0], q)}, "cache_leftpad"),
+        ({"cache_leftpad": ints([0, -1, 0], q), "block_table": table}, "cache_leftpad"),
+        ({"cache_batch_idx": ints([0, 1, 3], q)}, "cache_batch_idx"),
+        ({"block_table": torch.cat([table + 1, table], 1), "cache_seqlens": 9}, "block_table"),
+        ({"rotary_cos": draw(2, 16), "rotary_sin": draw(2, 16)}, "rotary_cos"),
+    ]
     for changes, named in [
         ({"v": None}, "v is None"),
         ({"cache_seqlens": None}, "cache_seqlens is None"),
@@ -163,21 +173,39 @@ def test_refusals_leave_the_cache_alone(draw):
         ({"alibi_slopes": draw(5).float()}, "alibi_slopes"),
         ({"q": q[0]}, "q has shape"),
         ({"q": q[:, :, :3]}, "heads"),
+        ({"k_cache": caches[0, :2], "v_cache": caches[1, :2]}, "k_cache has shape"),
+        ({"v_cache": caches[1, :, :4]}, "v_cache has shape"),
+        ({"k_cache": caches[0].to(torch.float8_e5m2)}, "k_cache has dtype"),
+        ({"k": k[:2], "v": v[:2]}, "k has shape"),
+        ({"v": v.float()}, "v has dtype"),
+        ({"cache_seqlens": table[:2, 0]}, "cache_seqlens has shape"),
+        ({"cache_leftpad": table[:2, 0]}, "cache_leftpad has shape"),
+        ({"cache_leftpad": table[:, 0].float()}, "cache_leftpad has dtype"),
+        ({"cache_batch_idx": table[:2, 0]}, "cache_batch_idx has shape"),
+        ({"block_table": table[:2]}, "block_table has shape"),
+        ({"rotary_cos": draw(8, 16), "rotary_sin": draw(8, 8)}, "rotary_sin has shape"),
+        ({"rotary_cos": draw(8, 40), "rotary_sin": draw(8, 40)}, "rotary_cos"),
+        ({"softmax_scale": np.nan}, "softmax_scale"),
+        *(wrong_elements if q.is_cpu else []),
     ]:
-        arguments = {"q": q, "k": k, "v": v, "cache_seqlens": 2} | changes
-        with pytest.raises(ValueError, match=named):
-            flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
+        arguments = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "k": k, "v": v}
+        with pytest.raises((TypeError, ValueError), match=f"flash_attn_with_kvcache: .*{named}"):
+            flash_attn_with_kvcache(**arguments | {"cache_seqlens": 2} | changes)
     assert torch.equal(caches, before)
     with pytest.raises(ValueError, match="dropout_p"):
         flash_attn_func(q, k, v, 0.1)
 
 
-def test_it_compiles_whole(draw):
+@pytest.mark.parametrize("paged_with_rope", [False, True])
+def test_it_compiles_whole(paged_with_rope, draw):
     q, caches, (k, v) = draw(3, 1, 4, 64), draw(2, 3, 8, 2, 64), draw(2, 3, 1, 2, 64)
     compiled = torch.compile(flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)
-    copies, lengths = caches.clone(), ints([2, 0, 7], q)
-    out = compiled(q, *[x.clone() for x in copies], k, v, cache_seqlens=lengths)
-    assert torch.equal(out, flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths))
+    more = {"cache_seqlens": ints([2, 0, 7], q)}
+    if paged_with_rope:
+        more |= {"rotary_cos": draw(8, 16), "rotary_sin": draw(8, 16)}
+        more["block_table"] = ints([[2], [0], [1]], q)
+    out = compiled(q, *[x.clone() for x in caches], k, v, **more)
+    assert torch.equal(out, flash_attn_with_kvcache(q, *caches, k, v, **more))
 
 
 @pytest.mark.cuda

@@ -89,6 +89,26 @@ def test_masks_that_are_no_range(device):
     assert torch.equal(*(ours(ids, attention_mask=mask).logits for mask in (seen, additive)))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("window", [None, 4, 30])
+@pytest.mark.parametrize("padding", [None, 0, 2])
+@torch.no_grad()
+def test_a_two_way_mask_with_a_static_cache(window, padding, device):
+    models = pair("mistral", device, sliding_window=window)
+    ids = torch.arange(3, 21, device=device).view(2, 9)
+    seen = ids >= 3 + (padding or 0)
+
+    def logits(model):
+        model.config.is_causal = False
+        cache, parts = transformers.StaticCache(model.config, 20), []
+        for start, end in ((0, 6), (6, 7), (7, 9)):
+            mask = None if padding is None else seen[:, :end].long()
+            parts.append(model(ids[:, start:end], mask, past_key_values=cache).logits)
+        return torch.cat(parts, 1)[seen]
+
+    torch.testing.assert_close(*map(logits, models), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen2_5_vl"])
 @torch.no_grad()
 def test_a_prompt_with_an_image(model_type, device):
@@ -143,6 +163,7 @@ def test_refusals():
     ours, ids = pair("gpt2", "cpu")[1], torch.arange(6)[None]
     with pytest.raises(ValueError, match="output_attentions"):
         pair("llama", "cpu")[1](ids, output_attentions=True)
+    assert ours(ids, output_attentions=True).attentions == ()  # GPT-2 drops the argument.
     with pytest.raises(RuntimeError, match="ropewalk"):
         ours(ids).logits.sum().backward()
     with pytest.raises(ValueError, match=r"dropout is 0\.1"):
