@@ -17,6 +17,7 @@ _HEADS_FIRST, _TOKENS_FIRST, _TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3,
 _ALL_MASKED = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
 _SWAMPS_ANY_SCORE = -1e30
 _MOST_HEADS = 4096
+_MOST_STEPS = 8  # scales and masks between the product and the softmax
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,16 @@ class _Attention:
     scale: float
     bias: Any = None
     causal: bool = False
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """``scale * product + bias``. Its masks were applied to a view of this `shape`."""
+
+    product: Node
+    scale: float = 1.0
+    bias: Any = None
+    shape: Shape = ()
 
 
 def attention_kernel(root: Node, dtype: str) -> Kernel | None:
@@ -167,18 +178,15 @@ def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
     softmax = _without_guard(origin(mixed.args[0], dtype, keep=2), dtype)
     if softmax.op != "nn.softmax" or not softmax.acts_on_last_axis(softmax.value.attrs.axis):
         return None
-    node, bias, scale = origin(softmax.args[0], dtype, keep=2), None, 1.0
-    shape = softmax.shape
-    if masked := _masked(node, dtype):
-        shape, (node, bias) = node.shape, masked
-    while pair := _scaled(node := origin(node, dtype, keep=2)):
-        node, scale = pair[0], scale * pair[1]
+    if not (scores := _scores(softmax.args[0], dtype)):
+        return None
+    node, shape = scores.product, scores.shape or softmax.shape
     if not _is_batched_product(node, dtype) or len(shape) > 4 or not root.encloses(node):
         return None
     batch = (*shape[:-2], 1, 1)[:2]  # A lone axis is the batch, which has no limit.
     q, k = (_operand(arg, (*batch, *arg.shape[-2:]), dtype) for arg in node.args)
     v = _operand(mixed.args[1], (*batch, *mixed.args[1].shape[-2:]), dtype, scaled=False)
-    return _Attention(q, k.permuted(_TRANSPOSED), v, scale, bias)
+    return _Attention(q, k.permuted(_TRANSPOSED), v, scores.scale, scores.bias)
 
 
 def _is_batched_product(node: Node, dtype: str) -> bool:
@@ -207,28 +215,50 @@ def _without_guard(node: Node, dtype: str) -> Node:
     return softmax if by_row and scores is softmax.args[0] and scalar(value) == -math.inf else node
 
 
-def _masked(node: Node, dtype: str) -> tuple[Node, Any] | None:
-    """The scores under a mask, and the kernel's bias for it."""
+def _scores(node: Node, dtype: str, depth: int = 0) -> _Scores | None:
+    """Folds scales and masks into one of each. `depth` counts those that come after `node`."""
+    node = origin(node, dtype, keep=2)
+    if node.op == "matmul":
+        return _Scores(node)
+    if depth == _MOST_STEPS:
+        return None
+    if pair := _scaled(node):
+        if not (inner := _scores(pair[0], dtype, depth + 1)):
+            return None
+        bias = inner.bias
+        if bias is not None:
+            bias = relax.op.multiply(bias, relax.const(pair[1], "float32"))
+        return replace(inner, scale=inner.scale * pair[1], bias=bias)
+
+    def under(scores: Node) -> _Scores | None:
+        inner = _scores(scores, dtype, depth + 1) if same(scores.shape, node.shape) else None
+        fits = inner and same(inner.shape or node.shape, node.shape)
+        return replace(inner, shape=node.shape) if inner and fits else None
+
+    rank = len(node.shape)
     for scores, mask in node.both_orders("add"):
-        if same(scores.shape, node.shape) and _are_scores(scores, dtype):
-            return scores, _bias(mask, len(node.shape))
+        if inner := under(scores):
+            if scalar(mask) == 0:
+                return inner
+            if inner.bias is None and not depth:
+                return replace(inner, bias=_bias(mask, rank))
+            bias = _compact(mask, rank)
+            bias = bias if mask.dtype == "float32" else relax.op.astype(bias, "float32")
+            return replace(inner, bias=bias if inner.bias is None else inner.bias + bias)
     if node.op == "where":
         test, *values = node.args
+        # Later steps compute with the fill, so it must swamp the scores as it is.
+        lowest = _SWAMPS_ANY_SCORE if depth else max(-9e8, float(ml_dtypes.finfo(node.dtype).min))
         for scores, fill in (values, values[::-1]):
-            lowest = max(-9e8, float(ml_dtypes.finfo(node.dtype).min))
             value = scalar(fill)
-            if value is not None and value <= lowest and same(scores.shape, node.shape):
-                hidden = value if math.isinf(value) else _SWAMPS_ANY_SCORE
-                pair = [relax.const(number, "float32") for number in (0.0, hidden)]
-                choices = pair if scores is values[0] else pair[::-1]
-                return scores, relax.op.where(_compact(test, len(node.shape)), *choices)
+            if value is not None and value <= lowest and (inner := under(scores)):
+                hidden = value if depth or math.isinf(value) else _SWAMPS_ANY_SCORE
+                seen = relax.const(0.0, "float32") if inner.bias is None else inner.bias
+                choices = [seen, relax.const(hidden, "float32")][
+                    :: 1 if scores is values[0] else -1
+                ]
+                return replace(inner, bias=relax.op.where(_compact(test, rank), *choices))
     return None
-
-
-def _are_scores(node: Node, dtype: str) -> bool:
-    while pair := _scaled(node := origin(node, dtype, keep=2)):
-        node = pair[0]
-    return node.op == "matmul"
 
 
 def _bias(mask: Node, rank: int) -> Any:

@@ -28,6 +28,8 @@ def hoisted_gather(root: Node, builder: relax.BlockBuilder, bind: _Bind) -> Any:
     source = root.args[1 if root.op == "call_tir" else 0] if len(root.args) > 1 else None
     if not (source and source.shape and (found := _gather(root, source, builder))):
         return None
+    if 0 in (size for size in root.shape if isinstance(size, int)):
+        return None  # To reshape, a 0 means the size that the axis had.
     axis, count, gather = found
     length = source.shape[axis]
     if isinstance(length, int) and not (isinstance(count, int) and count < length):

@@ -58,7 +58,8 @@ class _OnCpu(dlight.ScheduleRule):
         loops = list(zip(schedule.get_loops(block.block_rv), block.iters, strict=False))
         spatial = [loop for loop, axis in loops if axis.kind == "S"]
         summed = [loop for loop, axis in loops if axis.kind == "R"]
-        if not spatial:
+        sizes = tuple(plain(axis.dom) for axis in block.iters)
+        if not spatial or any(isinstance(size, int) and size == 0 for size in sizes):
             return
         width = plain(schedule.get(spatial[-1]).extent)
         inner = []
@@ -68,7 +69,7 @@ class _OnCpu(dlight.ScheduleRule):
         elif not summed and len(spatial) > 1:
             inner = [spatial.pop()]  # LLVM vectorises it.
         schedule.reorder(*spatial, *summed, *inner)
-        work = product(tuple(plain(axis.dom) for axis in block.iters))
+        work = product(sizes)
         if not isinstance(work, int) or work >= _WORTH_THREADS:
             schedule.parallel(schedule.fuse(*spatial))
         if summed and inner:

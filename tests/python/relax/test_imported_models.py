@@ -25,6 +25,11 @@ def encoder(name, attention):
     if name == "vit":
         config = transformers.ViTConfig(**settings, image_size=32, patch_size=8)
         return transformers.ViTModel(config, False), [torch.randn(2, 3, 32, 32)]
+    if name == "t5":  # It adds a bias and then the mask.
+        sizes = {"d_model": 48, "d_kv": 16, "d_ff": 80, "num_layers": 2, "num_heads": 3}
+        config = transformers.T5Config(**sizes, vocab_size=99, attn_implementation=attention)
+        padding = torch.arange(9) < torch.tensor([[9], [4]])
+        return transformers.T5EncoderModel(config), [torch.randint(99, (2, 9)), padding.long()]
     model = transformers.BertModel(transformers.BertConfig(**settings, vocab_size=99), False)
     # The last sequence is all padding.
     padding = torch.arange(9) < torch.tensor([[9], [4], [0]])
@@ -32,7 +37,7 @@ def encoder(name, attention):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["vit", "bert", "whisper"])
+@pytest.mark.parametrize("name", ["vit", "bert", "whisper", "t5"])
 def test_encoder(name, attention, device):
     import torch
     from tvm.relax.frontend.torch import from_exported_program
@@ -53,7 +58,11 @@ def test_encoder(name, attention, device):
     operations = programs.operations(module, programs.target_of(device)).split()
     assert operations.count("@dense_attention") == 2
     layers = operations[operations.index("@dense_attention") :]
-    assert set(layers) == {"@dense_attention", "@linear", "@norm"}
+    assert set(layers) - ({"add", "where"} if name == "t5" else set()) == {
+        "@dense_attention",
+        "@linear",
+        "@norm",
+    }
     assert not {"matmul", "nn.conv1d", "nn.conv2d"} & set(operations)
 
     (result,) = programs.run(module, [tensor.numpy() for tensor in inputs], device)

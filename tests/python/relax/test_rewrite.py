@@ -280,6 +280,16 @@ TAKEN = {
         [X3, V, W2, (16, 24)],
         "strided_slice @linear @linear",
     ),
+    "empty slice": (
+        lambda x, w: op.strided_slice(linear(x, w), [1], [8], [8]),
+        [("b", 8, 16), W],
+        "@linear strided_slice",
+    ),
+    "empty take": (
+        lambda x, w: op.take(linear(x, w), relax.const(np.zeros(0, "int32")), 1),
+        [(2, 8, 16), W],
+        "@linear take",
+    ),
     "argmax": (lambda x: op.astype(op.argmax(x, -1, True), "int32"), [X3], "@argmax"),
     "attention": (attend, [HEADS] * 3, "@dense_attention"),
     "tokens first": (
@@ -430,6 +440,18 @@ LOOKALIKES = {
         [HEADS] * 3 + [("n", "n", "bool")],
         "permute_dims matmul multiply where nn.softmax matmul",
     ),
+    "a fill that a scale makes mild": (
+        lambda q, k, v, m: attend(q, k, v, lambda scores: times(fill(m, -1e9)(scores), 1e-9)),
+        [HEADS] * 3 + [("n", "n", "bool")],
+        "permute_dims matmul multiply where multiply nn.softmax matmul",
+    ),
+    "masks on different views": (
+        lambda q, k, v, b, m: attend(
+            q, k, v, lambda s: op.reshape(op.reshape(s + b, [3, 2, 5, 5]) + m, [2, 3, 5, 5])
+        ),
+        [(2, 3, 5, 8)] * 3 + [(3, 5, 5), (2, 1, 5)],
+        "permute_dims matmul multiply add add nn.softmax matmul",
+    ),
     "heads of 12": (
         attend,
         [("b", 3, "n", 12)] * 3,
@@ -473,6 +495,30 @@ def test_lookalike(name, device):
     module = programs.build(body, shapes, "float32")
     assert programs.operations(module) == expected
     assert_keeps_its_meaning(module, "float32", device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        lambda s, bias, mask, hidden: s + bias + mask,
+        lambda s, bias, mask, hidden: mask + times(bias + s, 0.5),
+        lambda s, bias, mask, hidden: times(s + mask, 2),
+        lambda s, bias, mask, hidden: fill(hidden, -65504 if s.ty.dtype == "float16" else -1e9)(
+            s + bias
+        ),
+        lambda s, bias, mask, hidden: times(fill(hidden, -math.inf)(s), 0.5) + mask,
+    ],
+    ids=["bias, mask", "bias, scale, mask", "mask, scale", "bias, fill", "fill, scale, mask"],
+)
+def test_masks_and_scales_fold_into_one_bias(masks, dtype, device):
+    def body(q, k, v, bias, mask, hidden):
+        return attend(q, k, v, lambda scores: masks(once(scores), bias, mask, hidden))
+
+    shapes = [HEADS] * 3 + [(3, "n", "n"), ("b", 1, 1, "n"), ("b", 1, 1, "n", "bool")]
+    module = programs.build(body, shapes, dtype)
+    assert programs.operations(module, programs.target_of(device)).endswith("@dense_attention")
+    assert_keeps_its_meaning(module, dtype, device)
 
 
 def test_what_a_gpu_cannot_take_stays_with_tvm(device):
