@@ -70,8 +70,8 @@ inline constexpr std::string_view kInterleavedAxes =
 inline constexpr std::string_view kSpatialAxesFirst = " ernie4_5_vl_moe ernie4_5_moe_vl ";
 inline constexpr std::string_view kAxesSplitPairs = " hunyuan_vl ";
 
-// The first learns its frequencies, and the second turns backwards.
-inline constexpr std::string_view kUnsupported = " mistral_large4 nanochat ";
+// These turn their values too, learn their frequencies, and turn backwards.
+inline constexpr std::string_view kUnsupported = " clvp_encoder mistral_large4 nanochat ";
 
 inline bool Has(std::string_view list, std::string model_type) {
   if (model_type.ends_with("_text")) model_type.resize(model_type.size() - 5);

@@ -207,9 +207,8 @@ def test_the_spellings_of_published_configs(families, name, keys, tokens):
     [
         ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 512}),
         ("llama", {"rope_scaling": YARN | {"truncate": None}}),
-        ("phi3", {"rope_scaling": {"type": "longrope", **TYPES["longrope"]}}),
     ],
-    ids=["two-lengths", "null-truncate", "phi3s-length"],
+    ids=["two-lengths", "null-truncate"],
 )
 def test_what_transformers_prefers(families, name, keys):
     config_class, embedding = families[name]
@@ -217,21 +216,65 @@ def test_what_transformers_prefers(families, name, keys):
     assert agrees(raw | {"model_type": name}, build(config_class, **raw), embedding, None)
 
 
-@pytest.mark.parametrize(
-    ("name", "key", "off", "on"),
-    [
-        ("falcon", "alibi", True, False),
-        ("esm", "position_embedding_type", "absolute", "rotary"),
-        ("granitemoehybrid", "position_embedding_type", "nope", "rope"),
-        ("wav2vec2-conformer", "position_embeddings_type", "relative", "rotary"),
-        ("zamba2", "use_mem_rope", None, True),
-    ],
-)
+SWITCHES = [
+    ("falcon", "alibi", True, False),
+    ("esm", "position_embedding_type", "absolute", "rotary"),
+    ("granitemoehybrid", "position_embedding_type", "nope", "rope"),
+    ("seamless_m4t", "position_embeddings_type", "relative", "rotary"),
+    ("wav2vec2-bert", "position_embeddings_type", "relative_key", "rotary"),
+    ("wav2vec2-conformer", "position_embeddings_type", "relative", "rotary"),
+    ("zamba2", "use_mem_rope", None, True),
+]
+
+
+@pytest.mark.parametrize(("name", "key", "off", "on"), SWITCHES)
 def test_a_config_that_turns_rope_off_is_refused(name, key, off, on):
     x = np.ones((6, 1, 64), "float32")
     with pytest.raises(ValueError, match=f"{key} is .* no RoPE"):
         ours({"model_type": name, key: off}, x, POSITIONS)
     assert (ours({"model_type": name, key: on}, x, POSITIONS) == ours(None, x, POSITIONS)).all()
+
+
+def test_every_switch_is_known():
+    found = rope_families.with_field(r"alibi|position_embeddings?_type|use_\w*(rope|rotary)\w*")
+    assert set(found) - {name for name, *_ in SWITCHES} == {"clvp_encoder"}
+    for on in (True, False):
+        with pytest.raises(ValueError, match=r"clvp_encoder|use_rotary_embedding"):
+            given = {"model_type": "clvp_encoder", "use_rotary_embedding": on}
+            ours(given, np.ones((6, 1, 64), "float32"), POSITIONS)
+
+
+def test_every_original_length_that_a_family_has_by_default(families):
+    found = rope_families.with_field("original_max_position_embeddings")
+    raw = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 8192}
+    raw["rope_scaling"] = {"type": "longrope", **TYPES["longrope"]}
+    assert "phi3" in found
+    for name, config_class in found.items():
+        config = build(config_class, **raw)
+        assert agrees(raw | {"model_type": name}, config, families[name][1], None), name
+
+
+def test_every_familys_layers_without_rope():
+    """A config that leaves them to its family gets what transformers fills in."""
+    qkv = normal(np.random.default_rng(0), (9, 3, 16), "float32")
+
+    def layers(**settings):
+        sizes = {"max_batch_size": 1, "max_total_seq_len": 16, "prefill_chunk_size": 16}
+        sizes |= {"num_layers": 8, "num_qo_heads": 1, "num_kv_heads": 1, "head_dim": 16}
+        cache = ropewalk.KVCache.create(**sizes, dtype="float32", device="cpu", **settings)
+        cache.add(0)
+        with cache.step([0], [9]):
+            return np.stack([cache.attention(layer, qkv) for layer in range(8)])
+
+    found = rope_families.with_field("no_rope_layers|attn_temperature_tuning")
+    assert "llama4_text" in found
+    for name in found.keys() - REFUSED:
+        config = found[name](num_hidden_layers=8)
+        given = {"model_type": name, "rope_theta": 500.0, "floor_scale": 2}
+        spelled = {"no_rope_layers": config.no_rope_layers}
+        spelled["attn_temperature_tuning"] = getattr(config, "attn_temperature_tuning", False)
+        results = [layers(rope_mode="normal", rope_scaling=x) for x in (given, given | spelled)]
+        assert (results[0] == results[1]).all() and (results[0][2] != results[0][3]).any(), name
 
 
 def test_every_key_that_a_model_reads_from_its_dict_is_known(families):

@@ -42,6 +42,16 @@ def families():
             yield config, (own or embeddings)[0]
 
 
+def with_field(pattern):
+    """The configuration classes of models with RoPE that have such a field, by `model_type`."""
+    return {
+        name: config
+        for name, config in CONFIG_MAPPING.items()
+        if any(re.fullmatch(pattern, field) for field in config.__dataclass_fields__)
+        and "otary" in source(model_type_to_module_name(name))
+    }
+
+
 def layer_types(config):
     """[None], unless each type of layer has its own dict."""
     kinds = [key for key, value in config.rope_parameters.items() if isinstance(value, dict)]
