@@ -29,7 +29,10 @@ def _compile(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IR
         rewrite(),
         _keep_packed_calls,
         # The VM reshapes without a kernel.
-        transform.LegalizeOps({"relax.take": _legalize_take}, skip_ops=["relax.reshape"]),
+        transform.LegalizeOps(
+            {"relax.take": _legalize_take, "relax.matmul": _legalize_matmul},
+            skip_ops=["relax.reshape"],
+        ),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
         transform.FuseOps(),
@@ -54,6 +57,13 @@ def _legalize_take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """The "fast" mode prints a warning, and reads out of bounds for an imported ``x[:, -1]``."""
     if call.attrs.mode == "fast":
         call = relax.op.take(*call.args, call.attrs.axis, mode="wrap")
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _legalize_matmul(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM sums in the result's type, and a long sum of 16 bits loses its small terms."""
+    if call.ty.dtype in ("float16", "bfloat16"):
+        return relax.op.astype(relax.op.matmul(*call.args, out_dtype="float32"), call.ty.dtype)
     return call.op.get_attr("FLegalize")(builder, call)
 
 

@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from ._graph import plain, product
+from ._names import source_of
 
 _LANES = 16  # Sums that a CPU thread keeps side by side.
 _WORTH_THREADS = 1 << 15  # Iterations that outlast waking the pool.
@@ -73,5 +74,7 @@ class _OnCpu(dlight.ScheduleRule):
         if not isinstance(work, int) or work >= _WORTH_THREADS:
             schedule.parallel(schedule.fuse(*spatial))
         if summed and inner:
-            schedule.vectorize(inner[0])
+            sums = [source_of(region) for region in schedule.get(block.block_rv).writes]
+            if all(tensor.dtype != "bfloat16" for tensor in sums):  # TVM cannot store such vectors.
+                schedule.vectorize(inner[0])
             schedule.decompose_reduction(block.block_rv, summed[0])

@@ -125,6 +125,18 @@ def test_a_packed_call_without_users_still_runs():
     np.testing.assert_allclose(seen, [x.astype(np.float64) @ w.T], atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_product_left_to_tvm_sums_in_float32(dtype, device):
+    module = programs.build(relax.op.matmul, [(2, "n"), ("n", 16)], dtype)
+    ones = [np.ones(shape, dtype) for shape in ((2, 4096), (4096, 16))]
+    assert (programs.run(module, ones, device)[0] == 4096).all()
+
+
+def test_a_bfloat16_sum_of_rows_compiles(device):
+    module = programs.build(lambda x: relax.op.sum(x, 0), [("n", 16)], "bfloat16")
+    assert (programs.run(module, [np.ones((5, 16), "bfloat16")], device)[0] == 5).all()
+
+
 def test_branches_and_private_functions(device):
     @I.ir_module
     class Module:
