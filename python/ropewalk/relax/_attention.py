@@ -1,6 +1,7 @@
 """Matches attention: ``R.nn.attention``, and the matmul, softmax, matmul of imported models."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import ml_dtypes
 from tvm import relax
 
 from ._arithmetic import scalar, with_scalar
-from ._graph import Kernel, Node, Shape, origin, reshaped, same
+from ._graph import REALS, Kernel, Node, Shape, origin, product, reshaped, same
 
 Axes = tuple[int, ...]
 
@@ -16,7 +17,7 @@ _HEADS_FIRST, _TOKENS_FIRST, _TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3,
 # How torch.export asks whether a whole row of scores is masked.
 _ALL_MASKED = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
 _SWAMPS_ANY_SCORE = -1e30
-_MOST_HEADS = 4096
+_MOST_HEADS, _WIDEST_HEAD = 4096, 512
 _MOST_STEPS = 8  # scales and masks between the product and the softmax
 
 
@@ -39,10 +40,15 @@ class _Operand:
         moved = [axis for axis in self.axes if not same(self.shape[axis], 1)]
         return moved != sorted(moved)
 
-    def expr(self) -> Any:
+    def expr(self, dtype: str) -> Any:
+        """With zeros that make the head size a multiple of 8."""
         if self.moves():
-            return relax.op.permute_dims(reshaped(self.node, self.shape), self.axes)
-        return reshaped(self.node, self.sizes())
+            heads = relax.op.permute_dims(reshaped(self.node, self.shape), self.axes)
+        else:
+            heads = reshaped(self.node, self.sizes())
+        heads = heads if self.node.dtype == dtype else relax.op.astype(heads, dtype)
+        extra = -self.sizes()[3] % 8
+        return relax.op.nn.pad(heads, [0] * 7 + [extra]) if extra else heads
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,16 @@ class _Attention:
 
 
 @dataclass(frozen=True)
-class _Scores:
-    """``scale * product + bias``. Its masks were applied to a view of this `shape`."""
+class _Mask:
+    """It is added to the scores, or with a `fill` it says which of them that replaces."""
 
-    product: Node
-    scale: float = 1.0
-    bias: Any = None
-    shape: Shape = ()
+    node: Node
+    view: Shape  # the leading axes that the scores have here
+    fill: float | None = None
+    hides_if: bool = True
+
+
+_Step = float | _Mask  # A number scales the scores.
 
 
 def attention_kernel(root: Node, dtype: str) -> Kernel | None:
@@ -84,12 +93,9 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
     if not isinstance(sizes[1], int) or not 0 < sizes[1] <= _MOST_HEADS:
         return None
     for operand in inputs:
-        width = operand.sizes()[3]
-        if (
-            operand.node.dtype != dtype
-            or not isinstance(width, int)
-            or width not in range(8, 513, 8)
-        ):
+        if operand.node.dtype not in (REALS if dtype == "float32" else (dtype,)):
+            return None
+        if not isinstance(width := operand.sizes()[3], int) or not 0 < width <= _WIDEST_HEAD:
             return None
     # The root is the [B, H, S, D] result under these axes.
     axes: Axes = _HEADS_FIRST if node.op == "matmul" else _TOKENS_FIRST
@@ -102,13 +108,14 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
         return sum(operand.permuted(layout).moves() for operand in inputs) + (axes != layout)
 
     layout = min(_TOKENS_FIRST, _HEADS_FIRST, key=copies)
-    arguments = [operand.permuted(layout).expr() for operand in inputs]
+    arguments = [operand.permuted(layout).expr(dtype) for operand in inputs]
     return Kernel(
         "dense_attention",
         [*arguments, found.bias, layout == _HEADS_FIRST, found.causal, scale],
         tuple(sizes[axis] for axis in layout),
         ["mask"] * (found.bias is not None) + ["causal"] * found.causal,
         None if axes == layout else [layout[axis] for axis in axes],
+        padding=-sizes[3] % 8,
     )
 
 
@@ -167,33 +174,49 @@ def _stock(node: Node, dtype: str) -> _Attention | None:
     if len(node.args) > 3:
         if node.args[3].dtype not in (dtype, "float32") or len(node.args[3].shape) != 4:
             return None
-        bias = _bias(node.args[3], 4)
+        bias = _bias(node.args[3], q.sizes()[:2], q.sizes()[:2])
     scale = width**-0.5 if attrs.scale is None else float(attrs.scale.value)
     return _Attention(q, k, v, scale, bias, attrs.causal_mask is not None)
 
 
 def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
-    if not _is_batched_product(mixed, dtype):
+    if not (group := _group(mixed, dtype)):
         return None
-    softmax = _without_guard(origin(mixed.args[0], dtype, keep=2), dtype)
+    # torch.export's 16-bit models have float32 products, and round the weights between them.
+    weights = min((origin(mixed.args[0], real, keep=2) for real in REALS), key=lambda n: n.index)
+    softmax = _without_guard(weights, dtype)
     if softmax.op != "nn.softmax" or not softmax.acts_on_last_axis(softmax.value.attrs.axis):
         return None
-    if not (scores := _scores(softmax.args[0], dtype)):
+    if not (found := _scores(softmax.args[0], dtype)):
         return None
-    node, shape = scores.product, scores.shape or softmax.shape
-    if not _is_batched_product(node, dtype) or len(shape) > 4 or not root.encloses(node):
+    node, steps = found
+    if _group(node, dtype) != group or not root.encloses(node):
         return None
-    batch = (*shape[:-2], 1, 1)[:2]  # A lone axis is the batch, which has no limit.
-    q, k = (_operand(arg, (*batch, *arg.shape[-2:]), dtype) for arg in node.args)
-    v = _operand(mixed.args[1], (*batch, *mixed.args[1].shape[-2:]), dtype, scaled=False)
-    return _Attention(q, k.permuted(_TRANSPOSED), v, scores.scale, scores.bias)
+    # Any split into batch and heads is right. The model's own needs the fewest copies.
+    views = [*(step.view for step in steps[::-1] if isinstance(step, _Mask)), softmax.shape[:-2]]
+    view = next((view for view in views if len(view) == 2), views[-1])
+    batch, heads = product(view[:1]), product(view[1:])
+    if not isinstance(heads, int) or heads > _MOST_HEADS or heads % group:
+        batch, heads = product(node.args[1].shape[:-2]), group
+    q = _operand(node.args[0], (batch, heads, *node.args[0].shape[-2:]), dtype)
+    k, v = (
+        _operand(arg, (batch, heads // group, *arg.shape[-2:]), dtype, scaled)
+        for arg, scaled in ((node.args[1], True), (mixed.args[1], False))
+    )
+    return _Attention(q, k.permuted(_TRANSPOSED), v, *_folded(steps, (batch, heads)))
 
 
-def _is_batched_product(node: Node, dtype: str) -> bool:
+def _group(node: Node, dtype: str) -> int:
+    """How many consecutive matrices of a product share their right operand, or 0."""
     if node.op != "matmul" or node.dtype not in (dtype, "float32"):
-        return False
+        return 0
     a, b = (arg.shape for arg in node.args)
-    return min(len(a), len(b)) >= 2 and same(a[:-2], b[:-2])
+    if min(len(a), len(b)) < 2 or not same(a[:-2], node.shape[:-2]):
+        return 0
+    a, b, group = a[:-2], (1,) * (len(a) - len(b)) + b[:-2], 1
+    while not same(a, b) and isinstance(a[-1], int) and same(b[-1], 1):
+        a, b, group = a[:-1], b[:-1], group * a[-1]
+    return group * same(a, b)
 
 
 def _without_guard(node: Node, dtype: str) -> Node:
@@ -215,64 +238,77 @@ def _without_guard(node: Node, dtype: str) -> Node:
     return softmax if by_row and scores is softmax.args[0] and scalar(value) == -math.inf else node
 
 
-def _scores(node: Node, dtype: str, depth: int = 0) -> _Scores | None:
-    """Folds scales and masks into one of each. `depth` counts those that come after `node`."""
+def _scores(node: Node, dtype: str, depth: int = 0) -> tuple[Node, list[_Step]] | None:
+    """The product behind `node`, and the steps from there. `depth` counts those that follow."""
     node = origin(node, dtype, keep=2)
     if node.op == "matmul":
-        return _Scores(node)
-    if depth == _MOST_STEPS:
-        return None
-    if pair := _scaled(node):
-        if not (inner := _scores(pair[0], dtype, depth + 1)):
-            return None
-        bias = inner.bias
-        if bias is not None:
-            bias = relax.op.multiply(bias, relax.const(pair[1], "float32"))
-        return replace(inner, scale=inner.scale * pair[1], bias=bias)
-
-    def under(scores: Node) -> _Scores | None:
-        inner = _scores(scores, dtype, depth + 1) if same(scores.shape, node.shape) else None
-        fits = inner and same(inner.shape or node.shape, node.shape)
-        return replace(inner, shape=node.shape) if inner and fits else None
-
-    rank = len(node.shape)
-    for scores, mask in node.both_orders("add"):
-        if inner := under(scores):
-            if scalar(mask) == 0:
-                return inner
-            if inner.bias is None and not depth:
-                return replace(inner, bias=_bias(mask, rank))
-            bias = _compact(mask, rank)
-            bias = bias if mask.dtype == "float32" else relax.op.astype(bias, "float32")
-            return replace(inner, bias=bias if inner.bias is None else inner.bias + bias)
-    if node.op == "where":
-        test, *values = node.args
-        # Later steps compute with the fill, so it must swamp the scores as it is.
-        lowest = _SWAMPS_ANY_SCORE if depth else max(-9e8, float(ml_dtypes.finfo(node.dtype).min))
-        for scores, fill in (values, values[::-1]):
-            value = scalar(fill)
-            if value is not None and value <= lowest and (inner := under(scores)):
-                hidden = value if depth or math.isinf(value) else _SWAMPS_ANY_SCORE
-                seen = relax.const(0.0, "float32") if inner.bias is None else inner.bias
-                choices = [seen, relax.const(hidden, "float32")][
-                    :: 1 if scores is values[0] else -1
-                ]
-                return replace(inner, bias=relax.op.where(_compact(test, rank), *choices))
+        return node, []
+    for earlier, step in _last_steps(node, is_final=not depth) if depth < _MOST_STEPS else ():
+        if same(earlier.shape, node.shape) and (found := _scores(earlier, dtype, depth + 1)):
+            return found[0], [*found[1], step]
     return None
 
 
-def _bias(mask: Node, rank: int) -> Any:
+def _last_steps(node: Node, is_final: bool) -> Iterator[tuple[Node, _Step]]:
+    """The ways to read `node` as a step on earlier scores."""
+    view = node.shape[:-2]
+    if pair := _scaled(node):
+        yield pair
+    for scores, mask in node.both_orders("add"):
+        yield scores, 1.0 if scalar(mask) == 0 else _Mask(mask, view)
+    if node.op == "where" and node.dtype in REALS:
+        test, *values = node.args
+        # Later steps compute with the fill, so it must swamp the scores as it is.
+        least = float(ml_dtypes.finfo(node.dtype).min)
+        lowest = max(-9e8, least) if is_final else _SWAMPS_ANY_SCORE
+        for scores, fill in (values, values[::-1]):
+            if (value := scalar(fill)) is not None and value <= lowest:
+                yield scores, _Mask(test, view, min(value, _SWAMPS_ANY_SCORE), fill is values[0])
+
+
+def _folded(steps: list[_Step], leading: Shape) -> tuple[float, Any]:
+    """One scale and one bias that do what the steps do."""
+    scale, bias = 1.0, None
+    for step in steps:
+        if not isinstance(step, _Mask):
+            scale *= step
+            if bias is not None and step != 1:
+                bias = relax.op.multiply(bias, relax.const(step, "float32"))
+        elif step.fill is not None:
+            seen = relax.const(0.0, "float32") if bias is None else bias
+            choices = [relax.const(step.fill, "float32"), seen][:: 1 if step.hides_if else -1]
+            bias = relax.op.where(_compact(step.node, step.view, leading), *choices)
+        elif bias is None and step is steps[-1]:
+            bias = _bias(step.node, step.view, leading)
+        else:
+            term = _compact(step.node, step.view, leading)
+            term = term if step.node.dtype == "float32" else relax.op.astype(term, "float32")
+            bias = term if bias is None else bias + term
+    return scale, bias
+
+
+def _bias(mask: Node, view: Shape, leading: Shape) -> Any:
     if scalar(mask) == 0:
         return None
     if mask.op == "where" and [scalar(arg) for arg in mask.args[1:]] == [0, -math.inf]:
         mask = mask.args[0]
-    return _compact(mask, rank)
+    return _compact(mask, view, leading)
 
 
-def _compact(mask: Node, rank: int) -> Any:
-    """The kernel broadcasts. Scores of `rank` 3 have no axis for the heads."""
+def _compact(mask: Node, view: Shape, leading: Shape) -> Any:
+    """A mask for scores whose axes `view` become the batch and heads, `leading`.
+
+    The kernel broadcasts, so the mask is repeated only along axes that merge with its own.
+    """
     while mask.op == "broadcast_to":
         mask = mask.args[0]
-    if rank == len(mask.shape) == 3:
-        return reshaped(mask, (mask.shape[0], 1, *mask.shape[1:]))
-    return reshaped(mask, (1,) * (2 - len(mask.shape)) + mask.shape)
+    shape = (1,) * (len(view) + 2 - len(mask.shape)) + mask.shape
+    own, matrix = shape[:-2], shape[-2:]
+    # Where no axis begins the heads, both slices are the whole.
+    cut = next((i for i in range(len(view) + 1) if same(product(view[:i]), leading[0])), None)
+    varies = [not same(product(part), 1) for part in (own[:cut], own[cut:])]
+    spread = tuple(size if varies[axis >= (cut or 0)] else 1 for axis, size in enumerate(view))
+    merged = (*(size if varies[axis] else 1 for axis, size in enumerate(leading)), *matrix)
+    if same(spread, own):
+        return reshaped(mask, merged)
+    return relax.op.reshape(relax.op.broadcast_to(mask.expr, [*spread, *matrix]), list(merged))

@@ -216,3 +216,4 @@ class Kernel:
     shape: Shape  # of its output, which holds the node's elements in order unless `axes` is set
     fused: Sequence[str] = ()  # for the log
     axes: Sequence[int] | None = None  # a permutation to apply to the output
+    padding: int = 0  # features that the call writes after those of `shape`

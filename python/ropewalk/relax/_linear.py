@@ -210,10 +210,21 @@ def _product(node: Node, dtype: str, on_cpu: bool) -> _Projection | None:
         elif weight := stored(matrix, weight_dtype, keep=0):
             if same(outputs, 1):
                 return _Projection(node, x, weight, False)
-            many = isinstance(rows, int) and rows >= _ROWS_WORTH_A_TRANSPOSE
-            if many or not on_cpu or isinstance(weight.expr, Constant):
+            if is_worth_a_transpose(weight, rows, on_cpu):
                 return _Projection(node, x, weight, True)
     return None
+
+
+def is_worth_a_transpose(weight: Node, rows: Any, on_cpu: bool) -> bool:
+    many = isinstance(rows, int) and rows >= _ROWS_WORTH_A_TRANSPOSE
+    return many or not on_cpu or isinstance(weight.expr, Constant)
+
+
+def bare_linear(x: Any, weight: Any, shape: Shape, note: str) -> Kernel:
+    """``x @ weight.T``, with nothing around it."""
+    return Kernel(
+        "linear", [x, *[None] * 5, weight, *[None] * 6, False, None, False], shape, [note]
+    )
 
 
 def gate_kernel(root: Node, dtype: str) -> Kernel | None:

@@ -10,6 +10,7 @@ from tvm import relax
 from ._arithmetic import norm_kernel
 from ._attention import attention_kernel
 from ._convolution import as_matmul
+from ._experts import expert_kernels
 from ._gather import hoisted_gather
 from ._graph import (
     IN_PLACE,
@@ -134,9 +135,15 @@ class _Preparation(_Rewriter):
 class _Layers(_Rewriter):
     def replacement(self, node: Node) -> Any:
         if kernel := _argmax_kernel(node) or self._kernel(node):
-            fused = f" ({', '.join(kernel.fused)})" if kernel.fused else ""
-            self.notes[f"ropewalk.{kernel.name}{fused}"] += 1
-            return self._call(kernel, node)
+            call = self._call(kernel, node)
+            if kernel.axes:
+                call = relax.op.permute_dims(call, kernel.axes)
+            elif same(kernel.shape, node.shape):
+                return call
+            return relax.op.reshape(call, list(node.shape))
+        if kernels := expert_kernels(node, self.on_cpu, self.bind):
+            calls = [self._call(kernel, node) for kernel in kernels]
+            return relax.op.reshape(relax.op.concat(calls), list(node.shape))
         if node.op in _HEAVY:
             operands = " and ".join(f"{arg.dtype}{list(arg.shape)}" for arg in node.args[:2])
             self.notes[f"left to TVM: {node.op} of {operands}"] += 1
@@ -155,12 +162,15 @@ class _Layers(_Rewriter):
         return None
 
     def _call(self, kernel: Kernel, node: Node) -> Any:
+        fused = f" ({', '.join(kernel.fused)})" if kernel.fused else ""
+        self.notes[f"ropewalk.{kernel.name}{fused}"] += 1
         arguments = [self._argument(argument) for argument in kernel.arguments]
-        out = relax.TensorType(list(kernel.shape), node.dtype, node.expr.ty.vdevice)
+        *rows, features = kernel.shape
+        out = relax.TensorType([*rows, features + kernel.padding], node.dtype, node.expr.ty.vdevice)
         call = relax.call_dps_packed(f"ropewalk.{kernel.name}", arguments, out)
-        if kernel.axes:
-            return relax.op.reshape(relax.op.permute_dims(call, kernel.axes), list(node.shape))
-        return call if same(kernel.shape, node.shape) else relax.op.reshape(call, list(node.shape))
+        if kernel.padding:
+            return relax.op.strided_slice(call, [len(rows)], [0], [features])
+        return call
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -119,7 +119,8 @@ def thirds(x, w):
 
 
 def flip(x):
-    return op.permute_dims(x, [0, 1, 3, 2])
+    rank = typed(x).ty.ndim
+    return op.permute_dims(x, [*range(rank - 2), rank - 1, rank - 2])
 
 
 def swap(x):
@@ -132,6 +133,11 @@ def attend(q, k, v, mask=lambda scores: scores, axis=-1):
 
 def fill(hidden, value):
     return lambda scores: op.where(hidden, number(value, scores), scores)
+
+
+def added_in_view(scores, leading, mask):
+    shape = list((scores := once(scores)).ty.shape.values)
+    return op.reshape(op.reshape(scores, [*leading, *shape[-2:]]) + mask, shape)
 
 
 def constant_weight(x):
@@ -329,10 +335,37 @@ TAKEN = {
         [("b", "n", 4, 8), ("b", 9, 2, 8), ("b", 9, 2, 8)],
         "@dense_attention",
     ),
+    "one head of keys": (attend, [HEADS, *[("b", 1, 7, 8)] * 2], "@dense_attention"),
+    "an axis for the groups": (
+        lambda q, k, v, m: attend(q, k, v, lambda scores: scores + m),
+        [("b", 2, 3, "n", 8), *[("b", 2, 1, 7, 8)] * 2, ("b", 1, 1, 1, 7)],
+        "@dense_attention",
+    ),
+    "a symbolic count of heads": (attend, [(3, "b", "n", 8)] * 3, "@dense_attention"),
+    "heads of 12 and 5": (
+        lambda *qkv: swap(attend(*map(swap, qkv))),
+        [("b", "n", 3, 12), ("b", 7, 3, 12), ("b", 7, 3, 5)],
+        "nn.pad nn.pad nn.pad @dense_attention strided_slice",
+    ),
+    "shifted windows": (
+        lambda q, k, v, m: attend(q, k, v, lambda s: added_in_view(s, [2, 2, 3], m)),
+        [(4, 3, 5, 8)] * 3 + [(2, 1, 5, 5)],
+        "broadcast_to @dense_attention",
+    ),
     "attention with a bias": (
         nn.attention,
         [("b", "n", 3, 8)] * 3 + [(1, 3, "n", "n")],
         "@dense_attention",
+    ),
+    "experts": (
+        lambda x, up, down: op.matmul(nn.relu(op.matmul(x, flip(up))), flip(down)),
+        [X, (2, 24, 16), (2, 5, 24)],
+        "@linear @linear concat nn.relu take take @linear @linear concat",
+    ),
+    "experts of [inputs, outputs]": (
+        op.matmul,
+        [(1, 40, 16), (2, 16, 24)],
+        "permute_dims @linear @linear concat",
     ),
     "patches": (
         lambda x, w: nn.conv2d(x, w, (3, 2), (1, 0, 2, 1), (1, 2)),
@@ -445,16 +478,14 @@ LOOKALIKES = {
         [HEADS] * 3 + [("n", "n", "bool")],
         "permute_dims matmul multiply where multiply nn.softmax matmul",
     ),
-    "masks on different views": (
-        lambda q, k, v, b, m: attend(
-            q, k, v, lambda s: op.reshape(op.reshape(s + b, [3, 2, 5, 5]) + m, [2, 3, 5, 5])
-        ),
-        [(2, 3, 5, 8)] * 3 + [(3, 5, 5), (2, 1, 5)],
-        "permute_dims matmul multiply add add nn.softmax matmul",
-    ),
-    "heads of 12": (
+    "keys shared along an outer axis": (
         attend,
-        [("b", 3, "n", 12)] * 3,
+        [(2, 3, "n", 8), (1, 3, "n", 8), (1, 3, "n", 8)],
+        "permute_dims matmul multiply nn.softmax matmul",
+    ),
+    "only the values shared": (
+        attend,
+        [HEADS, HEADS, ("b", 1, "n", 8)],
         "permute_dims matmul multiply nn.softmax matmul",
     ),
     "few rows of [inputs, outputs]": (op.matmul, [X, (16, 32)], "matmul"),
@@ -519,6 +550,41 @@ def test_masks_and_scales_fold_into_one_bias(masks, dtype, device):
     module = programs.build(body, shapes, dtype)
     assert programs.operations(module, programs.target_of(device)).endswith("@dense_attention")
     assert_keeps_its_meaning(module, dtype, device)
+
+
+@pytest.mark.parametrize(
+    ("view", "mask"),
+    [([3, 2], (2, 1, 5)), ([6], (6, 1, 5)), ([3, 1, 2], (3, 1, 1, 5, 5))],
+    ids=["regrouped", "flat", "five axes"],
+)
+def test_masks_on_different_views(view, mask, device):
+    def body(q, k, v, bias, mask):
+        return attend(q, k, v, lambda scores: added_in_view(scores + bias, view, mask))
+
+    module = programs.build(body, [(2, 3, 5, 8)] * 3 + [(3, 5, 5), mask], "float32")
+    assert programs.operations(module, programs.target_of(device)).endswith("@dense_attention")
+    assert_keeps_its_meaning(module, "float32", device)
+
+
+def test_two_fills_that_hide_every_key_between_them(device):
+    def body(q, k, v, hidden):
+        least = float(np.finfo(np.float32).min)
+        first, second = fill(hidden, least), fill(op.logical_not(hidden), least)
+        return attend(q, k, v, lambda scores: second(first(scores)))
+
+    module = programs.build(body, [HEADS] * 3 + [("n", "n", "bool")], "float32")
+    assert programs.operations(module, programs.target_of(device)).endswith("@dense_attention")
+    assert_keeps_its_meaning(module, "float32", device)
+
+
+def test_attention_in_two_types(device):
+    def body(q, k, v):
+        weights = nn.softmax(op.matmul(q, flip(k), out_dtype="float32"))
+        return op.matmul(wide(op.astype(weights, "float16")), v)
+
+    module = programs.build(body, [HEADS, HEADS, (*HEADS, "float32")], "float16")
+    assert programs.operations(module, programs.target_of(device)).endswith("@dense_attention")
+    assert_keeps_its_meaning(module, "float16", device)
 
 
 def test_what_a_gpu_cannot_take_stays_with_tvm(device):
