@@ -17,8 +17,9 @@ from pathlib import Path
 
 from ..gpu import peer_builds
 
-# The compiler is nearly all of TVM's wheel, and a host only runs what was compiled elsewhere.
-TVM_LEFT_OUT = ("tvm/lib/libtvm_compiler.so", "tvm/3rdparty/", "tvm/src/", "tvm/web/")
+# The compiler is nearly all of TVM's wheel, and only the tests that compile a model need it.
+TVM_COMPILER = "tvm/lib/libtvm_compiler.so"
+TVM_LEFT_OUT = (TVM_COMPILER, "tvm/3rdparty/", "tvm/src/", "tvm/web/")
 
 
 def copy_files(root: Path, files: Iterable[Path], stage: Path) -> None:
@@ -27,10 +28,10 @@ def copy_files(root: Path, files: Iterable[Path], stage: Path) -> None:
         shutil.copy2(root / file, stage / file)
 
 
-def write_archive(stage: Path, archive: Path, level: int) -> None:
+def write_archive(stage: Path, archive: Path, options: str) -> None:
     archive.parent.mkdir(parents=True, exist_ok=True)
     partial = archive.with_name("partial")
-    subprocess.run(["tar", "-C", stage, "-cI", f"xz -{level}", "-f", partial, "."], check=True)
+    subprocess.run(["tar", "-C", stage, "-cI", f"xz {options}", "-f", partial, "."], check=True)
     partial.replace(archive)
     print(f"{archive.stat().st_size / 2**20:5.1f} MiB  {archive}")
 
@@ -62,7 +63,16 @@ def pack_runtime(bundle: Path, python: str) -> None:
         stage = Path(folder)
         stage_tvm(stage)
         stage_ffi(stage, python)
-        write_archive(stage, bundle / "runtime.tar.xz", level=1)
+        write_archive(stage, bundle / "runtime.tar.xz", "-1")
+
+
+def pack_compiler(bundle: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(
+            str(importlib.metadata.distribution("apache-tvm").locate_file(TVM_COMPILER)), folder
+        )
+        # In blocks, so that the host unpacks it on all its cores.
+        write_archive(Path(folder), bundle / "compiler.tar.xz", "-T0 --x86 --lzma2")
 
 
 def pack_peers(bundle: Path) -> None:
@@ -71,17 +81,21 @@ def pack_peers(bundle: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         stage = Path(shutil.copytree(peers, Path(folder, "peers")))
         subprocess.run(["strip", "--strip-unneeded", *stage.glob("*.so")], check=True)
-        write_archive(stage, bundle / "peers.tar.xz", level=9)
+        write_archive(stage, bundle / "peers.tar.xz", "-9")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path, help="the folder to write")
     parser.add_argument("--python", default="3.12", help="the host's Python (default: %(default)s)")
-    parser.add_argument("--peers", action="store_true", help="pack the peers, not the runtime")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--peers", action="store_true", help="pack the peers, not the runtime")
+    instead.add_argument("--compiler", action="store_true", help="pack TVM's compiler instead")
     args = parser.parse_args()
     if args.peers:
         pack_peers(args.bundle)
+    elif args.compiler:
+        pack_compiler(args.bundle)
     else:
         pack_runtime(args.bundle, args.python)
     shutil.copy(Path(__file__).with_name("activate"), args.bundle)
