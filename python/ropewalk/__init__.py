@@ -58,7 +58,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These import TVM, which the kernels do not need.
-    if name in ("models", "relax"):
+    # These import TVM or PyTorch, which the kernels do not need.
+    if name in ("flash_attn", "models", "relax"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,7 @@ import tvm_ffi
 
 from . import _library
 from ._models.errors import INSTALL_EXTRA, UserError
+from ._switch import settings
 
 _MODEL_PACKAGES = "huggingface_hub", "jinja2", "safetensors", "tokenizers"
 
@@ -24,6 +25,7 @@ def describe() -> str:
         ("library", _library.path()),
         ("tvm-ffi", tvm_ffi.__version__),
         ("ROPEWALK_USE", os.environ.get("ROPEWALK_USE") or "not set"),
+        *(("error", text) for text in settings.PROBLEMS),
         ("CPU", f"{cpu['instruction_set']}, {cpu['threads']} threads"),
         ("CUDA kernels", cuda["architectures"] if cuda["built"] else "not built"),
         *((f"GPU {index}", device) for index, device in enumerate(cuda["devices"])),

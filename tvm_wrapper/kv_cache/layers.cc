@@ -89,7 +89,7 @@ void PagedCache::AttendPages(const LayerCall& call, Keys keys, Rows<const void> 
   p.out = out;
   p.lse = lse = shares && !lse ? own_lse : lse;
   p.sinks = sinks;
-  p.sm_scale = static_cast<float>(call.sm_scale * layer.score_factor);
+  p.sm_scale = layer.SoftmaxScale(call.sm_scale);
   ops::CheckRules(p, call.device);
   if (!shares) return ops::Launch(p, call.device);
 
@@ -198,7 +198,7 @@ void PagedCache::AttendNew(const LayerCall& call, const Layout& q, const Layout&
                     .v = v.AsOnePage<const void>(v.data),
                     .out = out.AsRows(out.data),
                     .lse = LseRows(lse),
-                    .sm_scale = static_cast<float>(call.sm_scale * layer.score_factor),
+                    .sm_scale = layer.SoftmaxScale(call.sm_scale),
                     .soft_cap = layer.soft_cap,
                     .rotation = layer.attend.rotation};
   indices_.Describe(layer.group, Keys::kNew, capturing_, p);

@@ -156,12 +156,18 @@ void ReadScale(Reader& reader, const Settings& s, const char* key, int32_t heads
 LayerSettings ReadLayer(Reader& reader, const Settings& s, const Shared& shared, bool slides) {
   LayerSettings layer;
   ReadHeads(reader, s, shared, layer);
-  layer.reach.window = reader.OptionalCount("window", kMaxCount).value_or(0);
-  layer.reach.chunk = reader.OptionalCount("chunk", kMaxCount).value_or(0);
+  const auto size = [&](const char* key, int64_t none) {
+    return reader.Find(key).as<int64_t>() == none
+               ? 0
+               : reader.OptionalCount(key, kMaxCount).value_or(0);
+  };
+  layer.reach.window = size("window", -1);
+  layer.reach.chunk = size("chunk", 0);
   if (slides && !reader.Overrides("window")) layer.reach.window = s.sliding_kind_window;
   ReadRope(reader, s, shared, layer);
   const bool uncapped = reader.Find("soft_cap").try_cast<double>() == 0.0;
   layer.soft_cap = uncapped ? 0 : reader.Positive("soft_cap").value_or(0);
+  layer.sm_scale = reader.Positive("sm_scale");
   layer.score_factor = reader.Positive("attn_score_scaling_factor").value_or(1);
   ReadScale(reader, s, "k_scale", layer.num_kv_heads, layer.k_scale, layer.k_scales);
   if (s.latent) layer.v_scale = layer.k_scale;
@@ -218,7 +224,9 @@ int32_t RopeAxes(const Settings& s) {
 bool RotateAlike(const LayerSettings& a, const LayerSettings& b) {
   if (!a.frequencies || !b.frequencies) return a.frequencies == b.frequencies;
   const Rotation x = a.frequencies->rotation(), y = b.frequencies->rotation();
-  return std::equal(x.turns, x.turns + x.dim / 2, y.turns, y.turns + y.dim / 2);
+  return x.interleaved == y.interleaved && x.magnitude == y.magnitude &&
+         a.query_scale.beta == b.query_scale.beta && a.query_scale.period == b.query_scale.period &&
+         std::equal(x.turns, x.turns + x.dim / 2, y.turns, y.turns + y.dim / 2);
 }
 
 }  // namespace

@@ -29,11 +29,15 @@ struct LayerSettings {
   std::shared_ptr<const Frequencies> frequencies;  // null when nothing rotates
   QueryScale query_scale;
   float soft_cap = 0;
-  double score_factor = 1;  // multiplies each call's sm_scale
+  std::optional<double> sm_scale;  // replaces each call's
+  double score_factor = 1;         // multiplies either
   float k_scale = 1;
   float v_scale = 1;
   std::vector<float> k_scales, v_scales;  // in their place, one for each KV head
 
+  float SoftmaxScale(double of_call) const {
+    return static_cast<float>(sm_scale.value_or(of_call) * score_factor);
+  }
   Rotation RotationIf(RopeMode mode) const {
     return rope_mode == mode ? frequencies->rotation() : Rotation{};
   }

@@ -39,15 +39,16 @@ ffi::ObjectRef CreateInTvm(const Settings& settings, const ffi::Shape& partition
   settings.RequireServedBySlots();
   const LayerSettings& layer = settings.layers[0];
   const auto entry = std::make_shared<const Entry>(
-      Entry{{layer.frequencies, layer.soft_cap, layer.score_factor, device}, description});
+      Entry{{layer.frequencies, layer.soft_cap, layer.sm_scale, layer.score_factor, device},
+            description});
   // A slot is the global function of its name, unless it needs these settings.
   const slots::Slots own(entry, /*global=*/false);
   const auto slot = [&own](const std::string& name, bool needs_settings = false) {
     return needs_settings ? own[name] : TvmFunction("ropewalk." + name);
   };
   const auto attention = [&](const char* name) {
-    const bool plain =
-        layer.soft_cap == 0 && layer.score_factor == 1 && layer.rope_mode != RopeMode::kInline;
+    const bool plain = layer.soft_cap == 0 && !layer.sm_scale && layer.score_factor == 1 &&
+                       layer.rope_mode != RopeMode::kInline;
     return ffi::Array<ffi::Any>{ffi::String("tirx"), slot(name, !plain)};
   };
   const cache::Sizes& sizes = settings.sizes;

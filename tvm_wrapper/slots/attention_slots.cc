@@ -31,6 +31,7 @@ struct InlineRope {
 void Attend(const SlotSettings& settings, AttentionParams& p, InlineRope rope,
             const ops::Device& device) {
   p.soft_cap = settings.soft_cap;
+  if (settings.sm_scale) p.sm_scale = static_cast<float>(*settings.sm_scale);
   p.sm_scale *= static_cast<float>(settings.score_factor);
   if (!rope.on) return ops::Run(p, device);
   if (p.mask.tree_indptr) {

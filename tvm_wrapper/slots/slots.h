@@ -17,6 +17,7 @@ namespace ropewalk::slots {
 struct SlotSettings {
   std::shared_ptr<const Frequencies> frequencies;  // null: the whole head rotates, unscaled
   float soft_cap = 0;
+  std::optional<double> sm_scale;  // replaces each call's
   double score_factor = 1;
   // TVM copies pages on a stream of its own, which never waits for the `append` before it.
   std::optional<ops::Device> compute_stream;

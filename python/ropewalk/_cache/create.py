@@ -50,6 +50,7 @@ def create_paged_kv_cache(
     layers: Sequence[Mapping[str, Any]] | None = None,
     window: int | None = None,
     chunk: int | None = None,
+    sm_scale: float | None = None,
     attn_score_scaling_factor: float | None = None,
     kv_dtype: str | None = None,
     k_scale: float | Sequence[float] | None = None,
@@ -82,9 +83,10 @@ def create_paged_kv_cache(
         mla_original_v_head_dim: Likewise for v.
         layers: A dict for each layer, whose keys override `num_qo_heads`, `num_kv_heads`,
             `head_dim`, `rope_mode`, `rope_theta`, `rotary_dim`, `rope_scaling`, `soft_cap`,
-            `attn_score_scaling_factor`, `k_scale`, `v_scale`, `window` and `chunk`.
+            `sm_scale`, `attn_score_scaling_factor`, `k_scale`, `v_scale`, `window` and `chunk`.
         window: A token sees this many keys, itself included.
         chunk: A token sees only its own block of this many positions.
+        sm_scale: Replaces the softmax scale of every call.
         attn_score_scaling_factor: Multiplies the softmax scale of every call.
         kv_dtype: "float8_e4m3fn" or "float8_e5m2" halves the pages.
         k_scale: FP8 pages hold the keys divided by this number, or by one for each KV head.

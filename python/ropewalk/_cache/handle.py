@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _library
 from .._functions import tensors
+from .._functions.peer_forms import as_float32
 from .._functions.qk_norm import QKNorm, norm_arguments
 from .._functions.tensors import Tensor
 from .create import create_paged_kv_cache
@@ -51,7 +52,7 @@ class KVCache(Sequences):
         """Applies RoPE, stores K and V, and attends. The heads of `qkv` are Q, then K, then V.
 
         `sm_scale` replaces 1/sqrt(head_dim); `attn_score_scaling_factor` multiplies it. `sinks`
-        holds a float32 logit for each query head, which only adds to the softmax's sum.
+        holds a logit for each query head, which only adds to the softmax's sum.
         `qk_norm` comes before RoPE, in the same launch.
         """
         layer, (heads, dim) = self._layer("attention", layer)
@@ -59,7 +60,7 @@ class KVCache(Sequences):
         fused = self._rows("attention", "qkv", qkv)
         result = self._empty(qkv, fused, heads, dim) if out is None else out
         target = self._rows("attention", "out", result, written=True)
-        logits = None if sinks is None else _borrow("attention", "sinks", sinks)
+        logits = None if sinks is None else _borrow("attention", "sinks", as_float32(sinks))
         if qk_norm is not None:
             q_weight, k_weight, *numbers = norm_arguments("KVCache.attention", qk_norm, True)
             weights = [

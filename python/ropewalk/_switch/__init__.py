@@ -31,10 +31,12 @@ def use(**given: Any) -> Iterator[None]:
 
     Args:
         config: The model's ``config.json``, as a dict or a path, for what the model leaves out.
+            A process with several models takes a list.
         rewrite: False leaves all layers but attention to TVM.
         **given: Keywords of `ropewalk.create_paged_kv_cache`, which override the model's own.
     """
     chosen = settings.checked("ropewalk.relax.use", given)
+    settings.current()  # Refuses to add to a bad variable.
     _open(chosen)
     try:
         yield
@@ -47,12 +49,19 @@ def follow_environment() -> None:
     if text in ("", "0"):
         return
     try:
-        given = {} if text == "1" else json.loads(text)
-    except ValueError:
-        given = None
-    if not isinstance(given, dict):
-        raise ValueError(f"{_VARIABLE} is {text!r}, expected 0, 1 or a JSON object of settings")
-    _open(settings.checked(_VARIABLE, given))
+        _open(settings.checked(_VARIABLE, _parse(text)))
+    except (TypeError, ValueError) as error:
+        # TVM would make a mere warning of an error in this import, and run its own kernels.
+        _open({})
+        _export(text)
+        settings.PROBLEMS.append(str(error))
+
+
+def _parse(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(given := {} if text == "1" else json.loads(text), dict):
+            return given
+    raise ValueError(f"{_VARIABLE} is {text!r}, expected 0, 1 or a JSON object of settings")
 
 
 def _open(chosen: dict[str, Any]) -> None:

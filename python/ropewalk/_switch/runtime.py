@@ -41,7 +41,7 @@ def _create_ours(
     create: tvm_ffi.Function, sizes: Any, stages: Any, text: str, example: Any, factors: Any
 ) -> Any:
     cache = json.loads(text)
-    if changes := settings.chosen_for({"rope_mode": "none"} | cache):
+    if changes := settings.changes_to({"rope_mode": "none"} | cache):
         text = encode(**cache | changes)
     result = create(sizes, stages, text, example, factors)
     _announce(cache | changes, sizes[1], example, "")
@@ -66,7 +66,10 @@ def _create_in_place_of_tvms(stock: tvm_ffi.Function, *args: Any) -> Any:
             ) from None
         _logger.warning("ropewalk leaves this KV cache on the library's own kernels: %s", reason)
         return stock(*args)
-    _announce(cache, sizes[1], args[12], ", in place of the library's own kernels")
+    note = ", in place of the library's own kernels"
+    if theta := cache.get("sliding_rope_theta"):  # It may be a guess.
+        note += f"; its sliding layers have a base of {theta:g} (sliding_rope_theta)"
+    _announce(cache, sizes[1], args[12], note)
     return result
 
 

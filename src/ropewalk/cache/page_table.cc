@@ -92,12 +92,14 @@ int32_t PageTable::Locate(const Sequence& s, int pool, int32_t token) const {
 void PageTable::RequirePages(int pool, int64_t needed, int64_t free, const char* what) const {
   if (needed <= Max<int64_t>(free, 0)) return;
   using std::to_string;
-  throw CacheFull(what + (" needs " + to_string(needed)) + " more page(s) of " +
-                  to_string(config_.page_size) + " tokens, but " + to_string(free) + " are free" +
-                  (ReachOf(pool).Keys() ? " for the sliding layers, whose pool is sized for "
-                                          "max_batch_size sequences. Remove a sequence"
-                                        : ". Remove a sequence, or create the cache with a larger "
-                                          "max_total_seq_len"));
+  throw CacheFull(
+      what + (" needs " + to_string(needed)) + " more page(s) of " + to_string(config_.page_size) +
+      " tokens, but " + to_string(free) + " are free" +
+      (ReachOf(pool).Keys()
+           ? " for the sliding layers, whose pool is sized for "
+             "max_batch_size sequences and one step. Commit a tree, or remove a sequence"
+           : ". Remove a sequence, or create the cache with a larger "
+             "max_total_seq_len"));
 }
 
 void PageTable::RequireUnused(int64_t id) const {

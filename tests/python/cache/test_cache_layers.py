@@ -235,3 +235,15 @@ def test_forks_that_read_their_prefix_together(device, settings):
     checked.step(dict.fromkeys(range(23), 3) | {11: 90})
     if "support_sliding_window" not in settings:
         checked.step({seq_id: [-1, 0, 0] for seq_id in range(23)})
+
+
+def test_the_cache_takes_what_the_functions_take():
+    qkv = np.random.default_rng(0).standard_normal((9, 8, 16), "float32")
+    sinks = np.arange(4, dtype="float16")
+    settings = SMALL | {"num_layers": 1, "device": "cpu", "window": -1, "chunk": 0}
+    cache = ropewalk.KVCache.create(**settings)
+    cache.add(0)
+    with cache.step([0], [9]):
+        out = cache.attention(0, qkv, sinks=sinks)
+    expected = reference.attention(qkv[:, :4], qkv[:, 4:6], qkv[:, 6:], sinks=sinks)
+    reference.assert_attention_close(out, expected, "float32")

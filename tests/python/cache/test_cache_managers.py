@@ -15,10 +15,17 @@ FUTURE = "vm.builtin.attention_kv_cache_of_a_later_release"
 ROPE = {"rope_mode": "normal", "rope_theta": 1234.5, "rope_scale": 0.1}
 
 
+def by_layer_type(**sliding):
+    dicts = {"full_attention": {}, "sliding_attention": {"rope_type": "default", **sliding}}
+    return {"rope_mode": "normal", "rope_scaling": {"layer_types": list(dicts), **dicts}}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"layers": [{}, {"rope_theta": 5.0}]}, "layers that differ"),
+        (by_layer_type(rope_interleave=True), "layers that differ"),
+        (by_layer_type(llama_4_scaling_beta=0.1, max_position_embeddings=8), "layers that differ"),
         ({"attn_kind": "mha_sliding"}, "window or chunk"),
         ({"chunk": 8}, "window or chunk"),
         ({"kv_dtype": FP8, "dtype": "float16"}, "kv_dtype"),

@@ -293,7 +293,7 @@ class CheckedCache:
                     self.rotated(layer, rows, own),
                     k,
                     v,
-                    sm_scale=sm_scale * s.get("attn_score_scaling_factor", 1),
+                    sm_scale=s.get("sm_scale", sm_scale) * s.get("attn_score_scaling_factor", 1),
                     soft_cap=s.get("soft_cap"),
                     sinks=sinks,
                     mask=visible,

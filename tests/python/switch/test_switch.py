@@ -53,9 +53,21 @@ print(stock_models.with_cache_creation(tvm.IRModule()).script())
     assert "ropewalk.create_paged_kv_cache" in script and 'soft_cap\\": 7' in script
 
 
-def test_a_bad_variable_is_named(site):
-    warning = run_python(site, "import tvm", ROPEWALK_USE="yes", TVM_USE_RUNTIME_LIB="1").stderr
-    assert "ROPEWALK_USE is 'yes', expected 0, 1 or a JSON object" in warning
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [("yes", "ROPEWALK_USE is 'yes', expected 0, 1"), ('{"config": "absent"}', "cannot read")],
+)
+def test_a_bad_variable_stops_any_cache(site, value, complaint):
+    code = """
+import tvm, ropewalk._info
+print(ropewalk._info.describe())
+try:
+    tvm.get_global_func("vm.builtin.paged_attention_kv_cache_create")(0)
+except ValueError as error:
+    print(error)
+"""
+    done = run_python(site, code, ROPEWALK_USE=value, TVM_USE_RUNTIME_LIB="1")
+    assert done.stdout.count(complaint) == 2
 
 
 @pytest.mark.parametrize(
@@ -94,13 +106,13 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         executable = compiled()
     check(stock_models.create_cache(executable))
     assert caplog.messages == []
-    with ropewalk.relax.use(soft_cap=2, manager=manager):
+    with ropewalk.relax.use(soft_cap=2, sm_scale=0.7, manager=manager):
         cache = stock_models.create_cache(executable)
     assert caplog.messages == [
         "ropewalk serves this KV cache (2 layers, 4/2 heads of 16, float32 on cpu:0)"
     ]
     assert is_ours(cache) == (manager == "ropewalk")
-    check(cache, soft_cap=2)
+    check(cache, soft_cap=2, sm_scale=0.7)
 
 
 @pytest.mark.parametrize(
@@ -137,12 +149,37 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         (
             {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
             {},
-            {"soft_cap": 2.0, "attn_score_scaling_factor": 0.5},
+            {"soft_cap": 2.0, "sm_scale": 0.125},
         ),
         ({"model_type": "qwen3", "rope_scaling": YARN}, {}, {"rope_scaling": YARN}),
         ({"rope_scaling": LINEAR}, {"rope_scale": 0.125}, {}),
         ({"rope_parameters": UNSCALED}, {"rotary_dim": 8}, {"rope_theta": 5e5, "rotary_dim": 4}),
         ({"rope_parameters": UNSCALED}, {"rope_theta": 2e4}, {"rotary_dim": 4}),
+        (
+            {"rope_parameters": UNSCALED, "rope_scaling": YARN},
+            {},
+            {"rope_theta": 5e5, "rotary_dim": 4, "rope_scaling": YARN},
+        ),
+        (
+            {"layer_types": ["sliding_attention", "full_attention"] * 3}
+            | {
+                "rope_parameters": {"sliding_attention": {"rope_theta": 50}, "full_attention": YARN}
+            },
+            {},
+            {"layers": [{"rope_theta": 50}, {"rope_scaling": YARN}] * 3},
+        ),
+        (
+            {"rope_scaling": LINEAR},
+            {"rope_scaling": {"rope_type": "gptj"}},
+            {"rope_scale": 0.125},
+        ),
+        ({"model_type": "cohere", "rope_scaling": LINEAR}, {}, {"rope_scaling": LINEAR}),
+        ({"model_type": "qwen3"}, GEMMA_3 | {"layer_sliding_window_size": 8}, {}),
+        (
+            [{"num_hidden_layers": 2}, {"num_hidden_layers": 6, "rope_scaling": YARN}],
+            {},
+            {"rope_scaling": YARN},
+        ),
     ],
     ids=[
         "gemma3",
@@ -153,13 +190,37 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         "passed already",
         "base and width in transformers 5",
         "a base that the model chose",
+        "scaling added to transformers 5",
+        "a dict for each type of layer",
+        "scaling for a model that pairs neighbours",
+        "the model's pairing, not the family's",
+        "only Gemma 3's pattern",
+        "beside a draft's",
     ],
 )
 def test_the_config_supplies_what_the_model_drops(config, passed, needs, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with ropewalk.relax.use(config=tmp_path):
+    with ropewalk.relax.use(config=config if isinstance(config, list) else tmp_path):
         executable = compiled(6, **passed)
-    check(stock_models.create_cache(executable), num_layers=6, **passed | needs)
+        inside = stock_models.create_cache(executable)
+    for cache in inside, stock_models.create_cache(executable):
+        check(cache, num_layers=6, **passed | needs)
+
+
+@pytest.mark.parametrize("parameters", [LINEAR, {"full_attention": LINEAR | {"rope_theta": 5e5}}])
+def test_a_keyword_overrides_the_config(parameters):
+    config = {"rope_theta": 5e5, "rope_parameters": parameters}
+    with ropewalk.relax.use(config=config, rope_theta=100):
+        check(stock_models.create_cache(compiled()), rope_theta=100, rope_scaling=LINEAR)
+
+
+@pytest.mark.parametrize("keyword", ["config", "rope_scaling"])
+def test_a_library_of_ours_gets_the_trained_length_with_the_scaling(keyword):
+    config = {"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 64}
+    with ropewalk.relax.use():
+        executable = compiled()
+    with ropewalk.relax.use(**{keyword: config}):
+        check(stock_models.create_cache(executable))
 
 
 def test_longrope_is_that_of_the_trained_length_in_a_large_pool():
