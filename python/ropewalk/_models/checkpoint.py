@@ -237,9 +237,11 @@ def _read(entry: _Entry) -> Array:
 
 
 def _eos_token_ids(folder: Path) -> tuple[int, ...]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (
-            ids := Settings(read_json_object(path), str(path)).token_ids("eos_token_id")
-        ):
-            return ids
-    return ()
+    """As in transformers, config.json counts only where there is no generation_config.json."""
+    if not (path := folder / "generation_config.json").exists():
+        path = folder / "config.json"
+    settings = Settings(read_json_object(path), str(path))
+    text = settings.get("text_config")
+    if settings.get("eos_token_id") is None and isinstance(text, dict):
+        settings = settings.nested(text, "text_config")
+    return settings.token_ids("eos_token_id")

@@ -1,5 +1,6 @@
 """Turn the config.json of each supported family into one description of a decoder."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -137,7 +138,7 @@ def _family(settings: Settings) -> str:
     if family is None and not architectures:
         raise settings.error("model_type is missing")
     if family is None:
-        family = classes.get(architectures[0], architectures[0])
+        family = classes.get(architectures[0].removeprefix("FSDP"), architectures[0])
     if not isinstance(family, str) or family not in _FAMILIES:
         named = f" ({', '.join(architectures)})" if architectures not in ([], [family]) else ""
         raise settings.error(
@@ -145,10 +146,11 @@ def _family(settings: Settings) -> str:
             f"{', '.join(_FAMILIES)}"
         )
     expected = _FAMILIES[family][0]
-    # A bare model has all the weights if its head is tied. Early Llamas are LLaMAForCausalLM.
-    stem = expected.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    runnable = {name.lower() for name in (expected, f"{stem}Model", f"{stem}DoubleHeadsModel")}
-    if architectures and runnable.isdisjoint(name.lower() for name in architectures):
+    # transformers goes by model_type, so only another kind of head is refused. Wrappers such as
+    # FSDP prefix the name, and a bare model has all the weights if its head is tied.
+    stem = re.sub("For.*|LMHeadModel", "", expected)
+    runnable = f".*(ForCausalLM|LMHeadModel|{expected}|{stem}(Text|DoubleHeads)?Model)"
+    if architectures and not any(re.fullmatch(runnable, name, re.I) for name in architectures):
         raise settings.error(
             f"unknown architecture {', '.join(architectures)}; of {family}, only {expected} runs"
         )
@@ -409,6 +411,7 @@ _FAMILIES: dict[str, tuple[str, Callable[[Settings], DecoderConfig]]] = {
     "gpt2": ("GPT2LMHeadModel", _gpt2),
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
+    "ministral": ("MinistralForCausalLM", _mistral),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
     "gemma3_text": ("Gemma3ForCausalLM", _gemma3),

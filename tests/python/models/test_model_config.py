@@ -19,12 +19,13 @@ SHAPE = {
 LLAMA = {"model_type": "llama", **SHAPE}
 NEOX = {"model_type": "gpt_neox", **SHAPE}
 MISTRAL = {"model_type": "mistral", **SHAPE}
+MINISTRAL = {"model_type": "ministral", "head_dim": 8, **SHAPE}
 QWEN2 = {"model_type": "qwen2", **SHAPE}
 QWEN3 = {"model_type": "qwen3", **SHAPE}
 GEMMA3 = {"model_type": "gemma3_text"}
 COHERE = {"model_type": "cohere", **SHAPE}
 GPT2 = {"model_type": "gpt2"}
-FAMILIES = [GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3, NEOX, COHERE]
+FAMILIES = [GPT2, LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, GEMMA3, NEOX, COHERE]
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
 
@@ -87,7 +88,13 @@ def test_old_and_new_keys_mean_the_same(base, old, new):
         {"custom_pipelines": {"a": {}}, "num_steps": "global_step301000", "eos_token_ids": [0]},
         {"trained_by": "me", "finetuned_from": "x/y", "my_notes": "", "version": 2, "seed": 1},
         {"pad_token": "<pad>", "tokenizer_padding_side": "right", "max_new_tokens": 9},
+        {"num_kv_shared_layers": 0, "kv_sharing_modes": []},
+        {"per_layer_config": {}, "fusion_config": {}},
         {"architectures": ["LlamaModel"]},
+        {"architectures": ["FSDPLlamaModel"]},
+        {"architectures": ["FSDPLlamaForCausalLM"]},
+        {"architectures": ["MistralForCausalLM"]},
+        {"model_type": None, "architectures": ["FSDPLlamaForCausalLM"]},
         {"model_type": None, "architectures": ["LlamaForCausalLM"]},
     ],
 )
@@ -156,7 +163,7 @@ def test_no_key_that_transformers_reads_is_ignored(values, monkeypatch):
     import transformers
 
     small = SHAPE | {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 8}
-    if values.get("model_type") in ("mistral", "qwen2", "qwen3"):
+    if values.get("model_type") in ("mistral", "ministral", "qwen2", "qwen3"):
         small["num_key_value_heads"] = 8
     config, read = transformers.AutoConfig.for_model(**values | small), set()
     look_up = type(config).__getattribute__
@@ -217,6 +224,8 @@ def test_yarn_extends_the_context():
         ({"model_type": "bert"}, "unknown architecture 'bert'"),
         ({"model_type": ["llama"]}, "unknown architecture"),
         ({**LLAMA, "architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({**QWEN2, "architectures": ["Qwen2ForRewardModel"]}, "RewardModel"),
+        ({**LLAMA, "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ({**LLAMA, "quantization_config": {"bits": 4}}, "quantization_config"),
         ({**LLAMA, "attention_chunk_size": 64}, "attention_chunk_size"),
         ({**LLAMA, "per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),

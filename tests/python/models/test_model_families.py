@@ -1,5 +1,6 @@
 """Logits and greedy tokens against transformers, on the CPU."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -103,6 +104,40 @@ def test_the_text_part_of_a_gemma_3_that_sees_images(tmp_path):
     tokens = seeded_tokens(sum(STEPS))
     ours = checkpoints.logits_in_steps(load(tmp_path / "whole"), tokens, STEPS)
     np.testing.assert_allclose(ours, whole(torch.tensor([tokens])).logits[0], rtol=0, atol=5e-4)
+    whole.model.save_pretrained(tmp_path / "bare")
+    bare = checkpoints.logits_in_steps(load(tmp_path / "bare"), tokens, STEPS)
+    np.testing.assert_array_equal(bare, ours)
+
+
+def test_a_bare_gemma_3(tmp_path):
+    reference = checkpoints.reference_model(checkpoints.save_seeded("gemma3", tmp_path))
+    reference.model.save_pretrained(tmp_path / "bare")
+    assert_matches(tmp_path / "bare", seeded_tokens(sum(STEPS)), STEPS, 5e-4)
+
+
+def test_a_mistral_with_layer_types_that_was_saved_again(tmp_path):
+    checkpoints.save_seeded("mistral-window", tmp_path)
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    checkpoints.edit_json(tmp_path / "config.json", layer_types=kinds)
+    checkpoints.reference_model(tmp_path).save_pretrained(tmp_path / "again")
+    assert '"ministral"' in (tmp_path / "again" / "config.json").read_text()
+    assert_matches(tmp_path / "again", seeded_tokens(sum(STEPS)), STEPS, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("generation", "outer", "expected"),
+    [(None, None, (7,)), (None, [5, 6], (5, 6)), ('{"eos_token_id": 3}', 5, (3,)), ("{}", 5, ())],
+)
+def test_where_the_end_tokens_come_from(generation, outer, expected, tmp_path):
+    path = checkpoints.save_seeded("gemma3", tmp_path) / "config.json"
+    text = json.loads(path.read_text()) | {"eos_token_id": 7, "architectures": None}
+    path.write_text(
+        json.dumps({"model_type": "gemma3", "text_config": text, "eos_token_id": outer})
+    )
+    (tmp_path / "generation_config.json").unlink()
+    if generation:
+        (tmp_path / "generation_config.json").write_text(generation)
+    assert Checkpoint(tmp_path).eos_token_ids == expected
 
 
 def test_longrope_does_not_follow_the_size_of_the_pool(tmp_path):
