@@ -2,26 +2,21 @@
 
 import json
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ropewalk._models.errors import UserError, import_extra, read_bytes, read_json_object
+from ropewalk._models.errors import UserError, import_extra, read_bytes
+from ropewalk._models.tokenizer_settings import TOKENIZER_CONFIG, TokenizerSettings, optional_json
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
-_SPECIAL_TOKENS = "special_tokens_map.json"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _TEMPLATE = "chat_template.jinja"
-CHAT_FILES = (TOKENIZER_CONFIG, _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE, _TEMPLATE)
+CHAT_FILES = (_PROCESSOR_TEMPLATE, _TEMPLATE)
 
 
-def read_chat_settings(folder: Path) -> dict[str, str]:
-    """The special tokens by their roles, and `chat_template` if there is one."""
-    values: dict[str, Any] = {}
-    for name in (_PROCESSOR_TEMPLATE, _SPECIAL_TOKENS, TOKENIZER_CONFIG):
-        if (folder / name).exists():
-            values |= {k: v for k, v in read_json_object(folder / name).items() if v is not None}
-    template = values.get("chat_template")
+def read_template(folder: Path, settings: TokenizerSettings) -> str | None:
+    template = settings.values.get("chat_template")
+    if template is None:
+        template = optional_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
     if (folder / _TEMPLATE).exists():
         try:
             template = read_bytes(folder / _TEMPLATE).decode("utf-8-sig")
@@ -30,27 +25,26 @@ def read_chat_settings(folder: Path) -> dict[str, str]:
     if isinstance(template, list):  # Command-R has one for each task.
         named = (each for each in template if isinstance(each, dict))
         template = next((t.get("template") for t in named if t.get("name") == "default"), None)
-    settings = {
-        role: token.get("content") if isinstance(token, dict) else token
-        for role, token in values.items()
-        if role.endswith("_token")
-    }
-    settings["chat_template"] = template
-    return {key: value for key, value in settings.items() if isinstance(value, str)}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) else None
 
 
 def has_chat_template(folder: Path) -> bool:
-    return bool(read_chat_settings(folder).get("chat_template"))
+    return bool(read_template(folder, TokenizerSettings(folder)))
 
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tokens = read_chat_settings(folder)
-        if not (text := self._tokens.pop("chat_template", None)):
+        settings = TokenizerSettings(folder)
+        self._tokens = {role: token["content"] for role, token in settings.roles.items()}
+        if not (text := read_template(folder, settings)):
             raise UserError(
                 f"{folder} has no chat template, in {_TEMPLATE} or in {TOKENIZER_CONFIG}"
             )
+        if settings.values.get("sanitize_control_tokens"):
+            raise UserError(f"{folder}: not implemented for a chat: sanitize_control_tokens")
         environment = _environment()
         try:
             self._template = environment.from_string(text)
@@ -90,10 +84,16 @@ def _environment() -> Any:
     def fail(message: str) -> NoReturn:
         raise ValueError(message)
 
+    def to_json(value: Any, *options: Any, **named: Any) -> str:
+        given = dict(
+            zip(("ensure_ascii", "indent", "separators", "sort_keys"), options, strict=False)
+        )
+        return json.dumps(value, **{"ensure_ascii": False, **given, **named})
+
     environment = import_extra("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
     # Jinja's own filter escapes for HTML.
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=fail, strftime_now=datetime.now().strftime)
     return environment

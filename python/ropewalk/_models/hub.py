@@ -10,7 +10,8 @@ from ropewalk._models.chat import CHAT_FILES, has_chat_template
 from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from ropewalk._models.config import read_config
 from ropewalk._models.errors import UserError, import_extra
-from ropewalk._models.tokenizer_files import GPT2_FILES, GPT2_SETTINGS, TOKENIZER, has_tokenizer
+from ropewalk._models.tokenizer_files import GPT2_FILES, has_tokenizer
+from ropewalk._models.tokenizer_settings import SETTINGS_FILES, TOKENIZER
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, TOKENIZER]
@@ -28,23 +29,30 @@ def find_model(name: str, report: Callable[[str], None], chat: bool = False) -> 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if not sys.stderr.isatty():  # snapshot_download would draw its bar into a log too
         import_extra("huggingface_hub.utils").disable_progress_bars()
+    # Earlier releases downloaded neither the tokenizer's settings nor the template.
     try:
-        folder = _finished_download(name)
-        # Earlier releases did not download the template.
+        folder = _finished_download(name, [*_SMALL_FILES, *SETTINGS_FILES])
         if folder and (not chat or has_chat_template(folder)):
             return folder
         return _download(name, report)
     except UserError:
         raise
     except Exception as error:  # Which HTTP library raises depends on the hub's version.
-        raise UserError(_explain(name, error)) from error
+        if chat or not (folder := _finished_download(name, _SMALL_FILES)):
+            raise UserError(_explain(name, error)) from error
+        logging.getLogger("ropewalk.models").warning(
+            "Cannot download the tokenizer's settings of %s, such as its %s; running without them",
+            name,
+            SETTINGS_FILES[0],
+        )
+        return folder
 
 
-def _finished_download(name: str) -> Path | None:
+def _finished_download(name: str, small_files: list[str]) -> Path | None:
     """A model that was downloaded before needs no network."""
     download = import_extra("huggingface_hub").snapshot_download
     try:
-        folder = Path(download(name, allow_patterns=_SMALL_FILES, local_files_only=True))
+        folder = Path(download(name, allow_patterns=small_files, local_files_only=True))
         needed = [folder / "config.json", *weight_files(folder)]
     except (FileNotFoundError, UserError):
         return None
@@ -58,8 +66,10 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     files = {file.rfilename for file in hub.model_info(name, timeout=10).siblings}
     if "config.json" not in files:
         raise UserError(f"{name} is neither a folder nor a Hugging Face model with a config.json")
-    small = _SMALL_FILES if TOKENIZER in files else [*_SMALL_FILES, *GPT2_FILES, *GPT2_SETTINGS]
-    folder = Path(hub.snapshot_download(name, allow_patterns=[*small, *CHAT_FILES]))
+    small = _SMALL_FILES if TOKENIZER in files else [*_SMALL_FILES, *GPT2_FILES]
+    folder = Path(
+        hub.snapshot_download(name, allow_patterns=[*small, *SETTINGS_FILES, *CHAT_FILES])
+    )
     read_config(folder / "config.json")
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no {TOKENIZER}")

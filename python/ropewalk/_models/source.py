@@ -11,14 +11,15 @@ from ropewalk._models.artifact import (
     locked_destination,
     write_artifact,
 )
-from ropewalk._models.chat import TOKENIZER_CONFIG, read_chat_settings
+from ropewalk._models.chat import read_template
 from ropewalk._models.checkpoint import Checkpoint
 from ropewalk._models.compile_cache import compiled_library
 from ropewalk._models.devices import native_arch
 from ropewalk._models.errors import UserError
 from ropewalk._models.model import Model
 from ropewalk._models.target import default_dtype
-from ropewalk._models.tokenizer_files import TOKENIZER, read_tokenizer
+from ropewalk._models.tokenizer_files import read_tokenizer
+from ropewalk._models.tokenizer_settings import TOKENIZER, TOKENIZER_CONFIG, TokenizerSettings
 
 Report = Callable[[str], None]
 
@@ -46,9 +47,12 @@ class CheckpointSource:
 
     def export(self, folder: Path, report: Report) -> None:
         checkpoint = self._checkpoint
+        settings = TokenizerSettings(checkpoint.folder)
+        template = read_template(checkpoint.folder, settings)
+        kept = settings.beyond_tokenizer_json() | ({"chat_template": template} if template else {})
         texts = {
             TOKENIZER: read_tokenizer(checkpoint.folder).to_str(),
-            TOKENIZER_CONFIG: json.dumps(read_chat_settings(checkpoint.folder)),
+            TOKENIZER_CONFIG: json.dumps(kept),
         }
         with (
             locked_destination(folder),

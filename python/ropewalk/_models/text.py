@@ -22,9 +22,11 @@ class Tokenizer:
             raise UserError(f"the prompt is not valid UTF-8 at character {error.start}") from error
         if not text:
             return []
-        if chat:  # The template writes its own special tokens.
-            return list(self._tokenizer.encode(chat.render(text), add_special_tokens=False).ids)
-        encoding = self._tokenizer.encode(text)
+        whole = chat.render(text) if chat else text
+        try:  # A template writes its own special tokens.
+            encoding = self._tokenizer.encode(whole, add_special_tokens=not chat)
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"the tokenizer cannot encode the prompt: {error}") from error
         tokens, is_added = encoding.ids, encoding.special_tokens_mask
         # An end token that the tokenizer appends would make the model start another text.
         while tokens and is_added[len(tokens) - 1]:

@@ -1,8 +1,13 @@
-"""A checkpoint's tokenizer as one tokenizer.json, which older GPT-2 checkpoints lack."""
+"""A checkpoint's tokenizer files as one `tokenizers.Tokenizer`.
 
+Only transformers reads more than tokenizer.json, and it is too heavy a dependency for that.
+"""
+
+import logging
 from pathlib import Path
 from typing import Any
 
+from ropewalk._models.artifact import is_artifact
 from ropewalk._models.errors import (
     INSTALL_EXTRA,
     UserError,
@@ -10,13 +15,11 @@ from ropewalk._models.errors import (
     read_bytes,
     read_json_object,
 )
+from ropewalk._models.tokenizer_settings import TOKENIZER, TokenizerSettings
 
-TOKENIZER = "tokenizer.json"
 GPT2_FILES = ("vocab.json", "merges.txt")
-GPT2_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json", "added_tokens.json")
 
-_END_OF_TEXT = "<|endoftext|>"
-_TOKEN_OPTIONS = ("lstrip", "rstrip", "single_word", "normalized", "special")
+_logger = logging.getLogger("ropewalk.models")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -28,66 +31,98 @@ def read_tokenizer(folder: Path) -> Any:
     tokenizers = import_extra("tokenizers")
     if not tokenizers.__version__.startswith("0."):
         raise UserError(f"tokenizers {tokenizers.__version__} is not supported; {INSTALL_EXTRA}")
-    path = folder / TOKENIZER
-    try:
-        if not path.exists() and has_tokenizer(folder):
-            return _from_gpt2_files(tokenizers, folder)
-        tokenizer = tokenizers.Tokenizer.from_str(read_bytes(path).decode("utf-8-sig"))
-    except UserError:
-        raise
-    except Exception as error:  # The library raises nothing narrower.
-        name = path if path.exists() else f"{folder / GPT2_FILES[0]} or {GPT2_FILES[1]}"
-        raise UserError(f"{name} is truncated or not a tokenizer: {error}") from error
+    settings = TokenizerSettings(folder)
+    tokenizer = _read_stored(folder, settings)
+    if not is_artifact(folder):  # A compiled folder's is final, whichever release wrote it.
+        _check_supported(folder, tokenizer, settings)
+        tokenizer = _with_settings(folder, tokenizer, settings)
+    # tokenizer.json cannot hold this one.
+    tokenizer.encode_special_tokens = bool(settings.values.get("split_special_tokens"))
     # A file saved after training may ask for these.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def _from_gpt2_files(tokenizers: Any, folder: Path) -> Any:
-    """`tokenizers` builds GPT-2's tokenizer, but does not read the files that add tokens to it.
+def _read_stored(folder: Path, settings: TokenizerSettings) -> Any:
+    tokenizers, path = import_extra("tokenizers"), folder / TOKENIZER
+    # Other classes have files of the same names, and split the text by other rules.
+    has_older_files = has_tokenizer(folder) and settings.kind and settings.kind.reads_vocab_json
+    try:
+        if path.exists() or not has_older_files:
+            return tokenizers.Tokenizer.from_str(read_bytes(path).decode("utf-8-sig"))
+        vocabulary, merges = (folder / name for name in GPT2_FILES)
+        # The library's own reader trips on a byte order mark.
+        lines = read_bytes(merges).decode("utf-8-sig").replace("\r\n", "\n").split("\n")
+        pairs = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
+        return tokenizers.Tokenizer(tokenizers.models.BPE(read_json_object(vocabulary), pairs))
+    except UserError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        name = path if path.exists() else f"{folder / GPT2_FILES[0]} or {GPT2_FILES[1]}"
+        raise UserError(f"{name} is truncated or not a tokenizer: {error}") from error
 
-    Only transformers does, and it is too heavy a dependency for that.
-    """
-    config, special, options, added = (
-        read_json_object(folder / name) if (folder / name).exists() else {}
-        for name in ("config.json", *GPT2_SETTINGS)
-    )
-    # Other families have files of the same names, and split the text by other rules.
-    kind = options.get("tokenizer_class") or config.get("tokenizer_class")
-    if (kind or config.get("model_type")) not in ("gpt2", "GPT2Tokenizer", "GPT2TokenizerFast"):
-        raise UserError(f"{folder / TOKENIZER} is missing")
-    vocabulary, merges = (folder / name for name in GPT2_FILES)
-    # The library's own reader trips on a byte order mark.
-    lines = read_bytes(merges).decode("utf-8-sig").replace("\r\n", "\n").split("\n")
-    pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
-    tokenizer = tokenizers.ByteLevelBPETokenizer(
-        read_json_object(vocabulary), pairs, add_prefix_space=bool(options.get("add_prefix_space"))
-    )
 
-    roles = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, **special, **options}
-    marked = [value for key, value in roles.items() if key.endswith("_token")]
-    marked += roles.get("additional_special_tokens") or []
-    specials = {_content(token) for token in marked if isinstance(token, str | dict)}
-    tokens: dict[int, Any] = {index: {"content": text} for text, index in added.items()}
-    tokens |= {int(key): value for key, value in options.get("added_tokens_decoder", {}).items()}
-    for text in specials:
-        if (index := tokenizer.token_to_id(text)) is not None:
-            tokens.setdefault(index, {"content": text})
-    for index, token in sorted(tokens.items()):
-        text = token["content"]
-        flags = {key: token[key] for key in _TOKEN_OPTIONS if key in token}
-        flags.setdefault("special", text in specials)
-        tokenizer.add_tokens([tokenizers.AddedToken(text, **flags)])
-        if tokenizer.token_to_id(text) != index:
-            raise UserError(f"{folder}: the added token {text!r} cannot have the id {index}")
-    if options.get("add_bos_token"):
-        start = _content(roles["bos_token"])
+def _check_supported(folder: Path, stored: Any, settings: TokenizerSettings) -> None:
+    name, model = settings.class_name, type(stored.model).__name__
+    if settings.kind and model != "BPE":
+        raise UserError(
+            f"{folder / TOKENIZER} is {model}, but {name} is BPE; "
+            "set tokenizer_class to PreTrainedTokenizerFast"
+        )
+    if settings.values.get("fast_tokenizer_files"):
+        raise UserError(f"{folder}: not implemented: fast_tokenizer_files")
+    # A tokenizer that was saved with this setting has the mended rule, which tells cases apart.
+    if (
+        settings.values.get("fix_mistral_regex")
+        and settings.config.get("model_type") in ("mistral", "ministral")
+        and stored.get_vocab_size() > 100_000
+        and "{Lu}" not in stored.to_str()
+    ):
+        raise UserError(f"{folder}: not implemented: fix_mistral_regex")
+    if name and not settings.kind:
+        _logger.warning("tokenizer_class %s is not implemented; using %s's rules", name, TOKENIZER)
+
+
+def _with_settings(folder: Path, stored: Any, settings: TokenizerSettings) -> Any:
+    tokenizers, kind, tokenizer = import_extra("tokenizers"), settings.kind, stored
+    if kind:
+        tokenizer = tokenizers.Tokenizer(stored.model)
+        kind.set_rules(tokenizer, settings.values)
+        if stored.post_processor is not None and not kind.drops_start_token:
+            tokenizer.post_processor = stored.post_processor
+    declared = {index: tokenizers.AddedToken(**token) for index, token in settings.added.items()}
+    if not settings.lists_tokens:
+        declared |= stored.get_added_tokens_decoder()
+    _add_tokens(tokenizer, declared, settings)
+    # With a tokenizer.json, its post-processor decides.
+    start = settings.values.get("bos_token")
+    if start and settings.values.get("add_bos_token") and not (folder / TOKENIZER).exists():
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single=[start, "$A"], special_tokens=[(start, tokenizer.token_to_id(start))]
         )
-    return tokenizers.Tokenizer.from_str(tokenizer.to_str())
+    return tokenizer
 
 
-def _content(token: str | dict[str, Any]) -> str:
-    return token if isinstance(token, str) else str(token["content"])
+def _add_tokens(tokenizer: Any, declared: dict[int, Any], settings: TokenizerSettings) -> None:
+    """A token that the vocabulary lacks gets the next free id, whatever id it declares."""
+    added_token = import_extra("tokenizers").AddedToken
+    present = tokenizer.get_added_tokens_decoder().values()
+    tokens = [token for _, token in sorted(declared.items())]
+    # The library keeps a token special once it was, but would not save it so.
+    marked = {token.content for token in present if token.special}
+    marked |= {token["content"] for token in settings.roles.values()}
+    for token in tokens:
+        if token.content in marked:
+            token.special = True
+    known = {token.content for token in (*present, *tokens)}
+    special = [*settings.roles.values(), *settings.extras]
+    tokens += [added_token(**token) for token in special if token["content"] not in known]
+    if settings.kind and settings.kind.resets_extras:
+        reset = special if settings.kind.resets_roles else settings.extras
+        tokens += [added_token(token["content"], special=True) for token in reset]
+    tokenizer.add_tokens(tokens)
+    for index, token in sorted(declared.items()):
+        if (actual := tokenizer.token_to_id(token.content)) != index:
+            _logger.warning("The added token %r has the id %s, not %s", str(token), actual, index)
+            break

@@ -15,6 +15,7 @@ TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
     {% if tools is not none %}{% break %}{% endif %}
     {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+    {{ message | tojson(true, 1) }}
 {% endfor %}
 {% if add_generation_prompt %}{{ strftime_now("%%") }} answer:{% endif %}
 """
@@ -23,7 +24,14 @@ NAMED = [{"name": "rag", "template": "no"}, {"name": "default", "template": TEMP
 
 
 @pytest.mark.parametrize(
-    ("in_config", "in_file"), [(TEMPLATE, None), (NAMED, None), (None, TEMPLATE), ("no", TEMPLATE)]
+    ("in_config", "in_file"),
+    [
+        (TEMPLATE, None),
+        (NAMED, None),
+        ({"rag": "no", "default": TEMPLATE}, None),
+        (None, TEMPLATE),
+        ("no", TEMPLATE),
+    ],
 )
 def test_tokens_are_those_of_transformers(in_config, in_file, tmp_path):
     import transformers
@@ -55,6 +63,13 @@ def test_refusals(template, named, tmp_path):
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(UserError, match=named):
         ChatTemplate(tmp_path).render("a")
+
+
+def test_a_message_is_not_left_unsanitized(tmp_path):
+    settings = {"chat_template": "a", "sanitize_control_tokens": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="sanitize_control_tokens"):
+        ChatTemplate(tmp_path)
 
 
 @pytest.mark.compiler

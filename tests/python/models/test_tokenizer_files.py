@@ -1,60 +1,192 @@
-"""GPT-2 checkpoints that have vocab.json and merges.txt in place of tokenizer.json."""
+"""The files that make up a checkpoint's tokenizer, against transformers."""
 
 import json
+import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, normalizers, processors, trainers
 
+import checkpoints
+from ropewalk._models import source, text
+from ropewalk._models.artifact import MANIFEST
+from ropewalk._models.chat import ChatTemplate
 from ropewalk._models.errors import UserError
+from ropewalk._models.tokenizer_classes import CLASSES
 from ropewalk._models.tokenizer_files import read_tokenizer
 
-TEXT = "The rope's  walk,\r\n h\u00e9llo 1234<|endoftext|>a <pad> rope<user> "
+WORDS = "The rope's  walk,\r\n I'LL he\u0301llo  1234"
+TEXT = f"{WORDS}<|endoftext|>a <pad> rope<user> <s>b"
+TEMPLATE = "{{ bos_token }}{{ boi_token }}{{ messages[0].content }}{{ eos_token }}{{ pad_token }}"
+CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+SIZE = 275
+LISTED = {
+    str(SIZE): {"content": "<pad>", "special": True, "lstrip": True},
+    str(SIZE + 1): {"content": "<user>", "special": False},
+}
+STYLES = {
+    "plain": {},
+    "added": {ADDED: {"<pad>": SIZE, "<user>": SIZE + 1}, MAP: {"pad_token": "<pad>"}},
+    "listed": {CONFIG: {"added_tokens_decoder": LISTED}},
+    "the list hides older files": {
+        CONFIG: {"added_tokens_decoder": {}},
+        MAP: {"eos_token": "<pad>"},
+        ADDED: {"<user>": SIZE},
+    },
+    "edited": {CONFIG: {"pad_token": "<pad>", "eos_token": "<user>", "bos_token": None}},
+    "the map wins": {CONFIG: {"eos_token": "<pad>"}, MAP: {"eos_token": {"content": "<user>"}}},
+    "named extras": {CONFIG: {"extra_special_tokens": {"boi_token": "<user>"}}},
+    "extras": {CONFIG: {"additional_special_tokens": ["<user>", "<pad>"]}},
+    "extras in the map": {MAP: {"additional_special_tokens": ["<user>"]}},
+    "prefixed": {CONFIG: {"add_prefix_space": True, "add_bos_token": True}},
+    "split": {CONFIG: {"split_special_tokens": True, "eos_token": "<user>"}},
+}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+
+def save_tokenizer(folder, family, form="tokenizer.json"):
+    if form == "pieces":  # As Llama 2's file has it.
+        tokenizer = Tokenizer(models.BPE(byte_fallback=True))
+        steps = [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        options = {"special_tokens": ["<s>"], "initial_alphabet": list(TEXT)}
+        trainer = trainers.BpeTrainer(vocab_size=50, show_progress=False, **options)
+        tokenizer.train_from_iterator([WORDS], trainer)
+    else:
+        tokenizer = ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator([WORDS], SIZE, 1, False, ["<|endoftext|>", "<unk>"])
+    start = tokenizer.id_to_token(0)
+    tokenizer.post_processor = processors.TemplateProcessing([start, "$A"], None, [(start, 0)])
+    if form == "vocab.json":
+        tokenizer.save_model(str(folder))
+    else:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    write(folder, {"config.json": {"model_type": family}})
 
 
 @pytest.fixture
-def folder(tmp_path):
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([TEXT] * 2, 290, 1, False, special_tokens=["<|endoftext|>"])
-    tokenizer.save_model(str(tmp_path))
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    return tmp_path
-
-
-def files_of(style, size):
-    added = {"<pad>": size, "<user>": size + 1}
-    listed = {str(index): {"content": text, "special": True} for text, index in added.items()}
-    return {
-        "plain": {},
-        "added": {"added_tokens.json": added, "special_tokens_map.json": {"pad_token": "<pad>"}},
-        "listed": {"tokenizer_config.json": {"added_tokens_decoder": listed}},
-        "prefixed": {"tokenizer_config.json": {"add_prefix_space": True, "add_bos_token": True}},
-    }[style]
-
-
-@pytest.mark.parametrize("style", ["plain", "added", "listed", "prefixed"])
-def test_tokens_and_text_are_those_of_transformers(style, folder):
+def assert_as_in_transformers(tmp_path_factory, monkeypatch):
+    """In the checkpoint, and in what `compile` writes of it beside the model."""
     import transformers
 
-    size = len(json.loads((folder / "vocab.json").read_text()))
-    for name, content in files_of(style, size).items():
-        (folder / name).write_text(json.dumps(content))
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    ours = Tokenizer.from_str(read_tokenizer(folder).to_str())  # As a compiled folder keeps it.
-    tokens = theirs.encode(TEXT)
-    assert ours.encode(TEXT).ids == tokens
-    assert ours.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
+    def write_texts(folder, manifest, library, parameters, texts):
+        for name, content in {MANIFEST: "{}", **texts}.items():
+            (folder / name).write_text(content, "utf-8")
+
+    monkeypatch.setattr(source, "compiled_library", lambda *_: nullcontext())
+    monkeypatch.setattr(source, "write_artifact", write_texts)
+
+    def check(folder):
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+        checkpoint = SimpleNamespace(folder=folder, config=None, parameters=lambda target: ())
+        opened = SimpleNamespace(_checkpoint=checkpoint, _target=None, manifest=None)
+        compiled = tmp_path_factory.mktemp("compiled")
+        source.CheckpointSource.export(opened, compiled, print)
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        tokens = theirs.encode(TEXT)
+        chat = theirs.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        for each in (folder, compiled):
+            ours = read_tokenizer(each)
+            assert ours.encode(TEXT).ids == tokens
+            assert ours.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
+            assert ChatTemplate(each).render("a") == chat
+
+    return check
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [
+        ("gpt2", "vocab.json"),
+        ("gpt2", "tokenizer.json"),
+        ("qwen2", "vocab.json"),
+        ("llama", "tokenizer.json"),
+    ],
+)
+def test_settings(style, family, form, tmp_path, assert_as_in_transformers, caplog):
+    save_tokenizer(tmp_path, family, form)
+    write(tmp_path, STYLES[style])
+    assert_as_in_transformers(tmp_path)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("form", ["tokenizer.json", "pieces"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in ("gpt_neox", "qwen3", "cohere", "gemma3", "gemma3_text")),
+        *(("llama", {"tokenizer_class": name}) for name in CLASSES),
+        *((x, {"tokenizer_class": "GPT2Tokenizer"}) for x in ("qwen2", "mistral", "ministral")),
+        ("gpt2", {"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": True}),
+        ("llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("llama", {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}),
+    ],
+    ids=str,
+)
+def test_classes(family, settings, form, tmp_path, assert_as_in_transformers):
+    save_tokenizer(tmp_path, family, form)
+    write(tmp_path, {CONFIG: settings})
+    assert_as_in_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_published_tokenizers(name, tmp_path, assert_as_in_transformers):
+    for path in checkpoints.real(name).glob("*.json"):
+        shutil.copy(path, tmp_path)
+    assert_as_in_transformers(tmp_path)
+
+
+def test_a_compiled_folder_gains_no_tokens(tmp_path):
+    save_tokenizer(tmp_path, "gpt2")
+    write(tmp_path, {MANIFEST: {}, CONFIG: {"eos_token": "<user>"}})
+    stored = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert read_tokenizer(tmp_path).encode(TEXT).ids == stored.encode(TEXT).ids
+
+
+def test_a_token_that_cannot_have_its_id_is_named(tmp_path, assert_as_in_transformers, caplog):
+    save_tokenizer(tmp_path, "gpt2")
+    write(tmp_path, {ADDED: {"<user>": 9999}})
+    assert_as_in_transformers(tmp_path)
+    assert f"'<user>' has the id {SIZE}, not 9999" in caplog.text
+
+
+def test_a_class_that_cannot_spell_the_prompt(tmp_path):
+    checkpoints.save_byte_tokenizer(tmp_path)
+    write(tmp_path, {CONFIG: {"tokenizer_class": "GemmaTokenizer"}})
+    with pytest.raises(UserError, match="<unk>"):
+        text.Tokenizer(tmp_path).encode("a b")
+
+
+def test_another_class_is_named(tmp_path, caplog):
+    save_tokenizer(tmp_path, "gpt2")
+    write(tmp_path, {CONFIG: {"tokenizer_class": "BertTokenizer"}})
+    read_tokenizer(tmp_path)
+    assert "BertTokenizer" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("config.json", '{"model_type": "qwen2"}', "tokenizer.json is missing"),
+        ("config.json", '{"model_type": "llama"}', "tokenizer.json is missing"),
         ("vocab.json", '{"a": ', "vocab.json is truncated"),
         ("merges.txt", "half", "merges.txt is truncated"),
-        ("added_tokens.json", '{"<far>": 9999}', "<far>"),
+        ("tokenizer.json", Tokenizer(models.WordLevel({"a": 0}, "a")).to_str(), "is WordLevel"),
+        (ADDED, '{"<a>": null}', ADDED),
+        (CONFIG, '{"added_tokens_decoder": []}', "added_tokens_decoder"),
+        (CONFIG, '{"added_tokens_decoder": {"1": {}}}', "added_tokens_decoder"),
+        (CONFIG, '{"eos_token": 2}', "eos_token"),
+        (CONFIG, '{"fast_tokenizer_files": ["tokenizer.4.0.json"]}', "fast_tokenizer_files"),
     ],
+    ids=lambda value: value[:24],
 )
-def test_refusals(name, content, named, folder):
-    (folder / name).write_text(content)
+def test_refusals(name, content, named, tmp_path):
+    save_tokenizer(tmp_path, "gpt2", "vocab.json")
+    (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=named):
-        read_tokenizer(folder)
+        read_tokenizer(tmp_path)
