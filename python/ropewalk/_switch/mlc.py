@@ -33,7 +33,9 @@ def _keep_scaling(module: Any) -> Iterator[Change]:
         fields, source = asdict(config), getattr(config, _SOURCE, {})
         if not any(source.get(key) for key in _SCALING):
             return fields
-        return {key: source[key] for key in (*_SCALING, *_LENGTHS) if key in source} | fields
+        # A model may also clear a scaling that it does not recognise.
+        lost = (key for key in (*_SCALING, *_LENGTHS) if key in source and not fields.get(key))
+        return fields | {key: source[key] for key in lost}
 
     yield replaced(cls, "from_dict", classmethod(read))
     yield replaced(cls, "asdict", write)

@@ -25,7 +25,7 @@ class ConfigBase:
         return config
 
     def asdict(self):
-        return {"num_hidden_layers": self.layers}
+        return {"num_hidden_layers": self.layers, "rope_scaling": None}
 """,
     "interface/compile.py": """
 import tvm, stock_models
@@ -74,7 +74,7 @@ def test_scaling_survives_the_written_config_and_reaches_the_cache(mlc, imported
         args = SimpleNamespace(model=SimpleNamespace(name="qwen3"))
         executable = mlc("interface.compile").compile(args, written)
     assert written == {"num_hidden_layers": 2, "rope_scaling": YARN}
-    assert mlc("support.config").ConfigBase.from_dict(source).asdict() == {"num_hidden_layers": 2}
+    assert mlc("support.config").ConfigBase.from_dict(source).asdict()["rope_scaling"] is None
     cache = stock_models.create_cache(executable)
     CheckedCache("cpu", raw=cache, rope_mode="normal", rope_scaling=YARN).start(0, 30)
 
