@@ -237,11 +237,11 @@ def _read(entry: _Entry) -> Array:
 
 
 def _eos_token_ids(folder: Path) -> tuple[int, ...]:
-    """As in transformers, config.json counts only where there is no generation_config.json."""
-    if not (path := folder / "generation_config.json").exists():
-        path = folder / "config.json"
-    settings = Settings(read_json_object(path), str(path))
-    text = settings.get("text_config")
-    if settings.get("eos_token_id") is None and isinstance(text, dict):
-        settings = settings.nested(text, "text_config")
-    return settings.token_ids("eos_token_id")
+    for path in filter(Path.exists, (folder / "generation_config.json", folder / "config.json")):
+        values = read_json_object(path)
+        for part in values, values.get("text_config"):
+            if isinstance(part, dict) and (
+                ids := Settings(part, str(path)).token_ids("eos_token_id")
+            ):
+                return ids
+    return ()

@@ -29,30 +29,23 @@ def find_model(name: str, report: Callable[[str], None], chat: bool = False) -> 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if not sys.stderr.isatty():  # snapshot_download would draw its bar into a log too
         import_extra("huggingface_hub.utils").disable_progress_bars()
-    # Earlier releases downloaded neither the tokenizer's settings nor the template.
     try:
-        folder = _finished_download(name, [*_SMALL_FILES, *SETTINGS_FILES])
+        folder = _finished_download(name)
+        # Earlier releases did not download the template.
         if folder and (not chat or has_chat_template(folder)):
             return folder
         return _download(name, report)
     except UserError:
         raise
     except Exception as error:  # Which HTTP library raises depends on the hub's version.
-        if chat or not (folder := _finished_download(name, _SMALL_FILES)):
-            raise UserError(_explain(name, error)) from error
-        logging.getLogger("ropewalk.models").warning(
-            "Cannot download the tokenizer's settings of %s, such as its %s; running without them",
-            name,
-            SETTINGS_FILES[0],
-        )
-        return folder
+        raise UserError(_explain(name, error)) from error
 
 
-def _finished_download(name: str, small_files: list[str]) -> Path | None:
+def _finished_download(name: str) -> Path | None:
     """A model that was downloaded before needs no network."""
     download = import_extra("huggingface_hub").snapshot_download
     try:
-        folder = Path(download(name, allow_patterns=small_files, local_files_only=True))
+        folder = Path(download(name, allow_patterns=_SMALL_FILES, local_files_only=True))
         needed = [folder / "config.json", *weight_files(folder)]
     except (FileNotFoundError, UserError):
         return None

@@ -34,8 +34,7 @@ def read_tokenizer(folder: Path) -> Any:
     settings = TokenizerSettings(folder)
     tokenizer = _read_stored(folder, settings)
     if not is_artifact(folder):  # A compiled folder's is final, whichever release wrote it.
-        _check_supported(folder, tokenizer, settings)
-        tokenizer = _with_settings(folder, tokenizer, settings)
+        _apply_settings(folder, tokenizer, settings)
     # tokenizer.json cannot hold this one.
     tokenizer.encode_special_tokens = bool(settings.values.get("split_special_tokens"))
     # A file saved after training may ask for these.
@@ -47,7 +46,7 @@ def read_tokenizer(folder: Path) -> Any:
 def _read_stored(folder: Path, settings: TokenizerSettings) -> Any:
     tokenizers, path = import_extra("tokenizers"), folder / TOKENIZER
     # Other classes have files of the same names, and split the text by other rules.
-    has_older_files = has_tokenizer(folder) and settings.kind and settings.kind.reads_vocab_json
+    has_older_files = has_tokenizer(folder) and settings.class_name == "GPT2Tokenizer"
     try:
         if path.exists() or not has_older_files:
             return tokenizers.Tokenizer.from_str(read_bytes(path).decode("utf-8-sig"))
@@ -55,7 +54,8 @@ def _read_stored(folder: Path, settings: TokenizerSettings) -> Any:
         # The library's own reader trips on a byte order mark.
         lines = read_bytes(merges).decode("utf-8-sig").replace("\r\n", "\n").split("\n")
         pairs = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
-        return tokenizers.Tokenizer(tokenizers.models.BPE(read_json_object(vocabulary), pairs))
+        built = tokenizers.ByteLevelBPETokenizer(read_json_object(vocabulary), pairs)
+        return tokenizers.Tokenizer.from_str(built.to_str())
     except UserError:
         raise
     except Exception as error:  # The library raises nothing narrower.
@@ -63,37 +63,16 @@ def _read_stored(folder: Path, settings: TokenizerSettings) -> Any:
         raise UserError(f"{name} is truncated or not a tokenizer: {error}") from error
 
 
-def _check_supported(folder: Path, stored: Any, settings: TokenizerSettings) -> None:
-    name, model = settings.class_name, type(stored.model).__name__
-    if settings.kind and model != "BPE":
-        raise UserError(
-            f"{folder / TOKENIZER} is {model}, but {name} is BPE; "
-            "set tokenizer_class to PreTrainedTokenizerFast"
-        )
-    if settings.values.get("fast_tokenizer_files"):
-        raise UserError(f"{folder}: not implemented: fast_tokenizer_files")
-    # A tokenizer that was saved with this setting has the mended rule, which tells cases apart.
-    if (
-        settings.values.get("fix_mistral_regex")
-        and settings.config.get("model_type") in ("mistral", "ministral")
-        and stored.get_vocab_size() > 100_000
-        and "{Lu}" not in stored.to_str()
-    ):
-        raise UserError(f"{folder}: not implemented: fix_mistral_regex")
-    if name and not settings.kind:
-        _logger.warning("tokenizer_class %s is not implemented; using %s's rules", name, TOKENIZER)
-
-
-def _with_settings(folder: Path, stored: Any, settings: TokenizerSettings) -> Any:
-    tokenizers, kind, tokenizer = import_extra("tokenizers"), settings.kind, stored
-    if kind:
-        tokenizer = tokenizers.Tokenizer(stored.model)
-        kind.set_rules(tokenizer, settings.values)
-        if stored.post_processor is not None and not kind.drops_start_token:
-            tokenizer.post_processor = stored.post_processor
+def _apply_settings(folder: Path, tokenizer: Any, settings: TokenizerSettings) -> None:
+    """The file's rules for splitting text stay, since the model was trained with them."""
+    tokenizers, prefixed = import_extra("tokenizers"), settings.values.get("add_prefix_space")
+    is_gpt2s = isinstance(tokenizer.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+    is_gpt2s &= settings.class_name in ("GPT2Tokenizer", "GPTNeoXTokenizer")
+    if is_gpt2s and prefixed is not None:
+        tokenizer.pre_tokenizer.add_prefix_space = bool(prefixed)
     declared = {index: tokenizers.AddedToken(**token) for index, token in settings.added.items()}
     if not settings.lists_tokens:
-        declared |= stored.get_added_tokens_decoder()
+        declared |= tokenizer.get_added_tokens_decoder()
     _add_tokens(tokenizer, declared, settings)
     # With a tokenizer.json, its post-processor decides.
     start = settings.values.get("bos_token")
@@ -101,7 +80,6 @@ def _with_settings(folder: Path, stored: Any, settings: TokenizerSettings) -> An
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single=[start, "$A"], special_tokens=[(start, tokenizer.token_to_id(start))]
         )
-    return tokenizer
 
 
 def _add_tokens(tokenizer: Any, declared: dict[int, Any], settings: TokenizerSettings) -> None:
@@ -118,9 +96,6 @@ def _add_tokens(tokenizer: Any, declared: dict[int, Any], settings: TokenizerSet
     known = {token.content for token in (*present, *tokens)}
     special = [*settings.roles.values(), *settings.extras]
     tokens += [added_token(**token) for token in special if token["content"] not in known]
-    if settings.kind and settings.kind.resets_extras:
-        reset = special if settings.kind.resets_roles else settings.extras
-        tokens += [added_token(token["content"], special=True) for token in reset]
     tokenizer.add_tokens(tokens)
     for index, token in sorted(declared.items()):
         if (actual := tokenizer.token_to_id(token.content)) != index:

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ropewalk._models.errors import UserError, read_bytes, read_json_object
-from ropewalk._models.tokenizer_classes import CLASSES, class_name
+from ropewalk._models.errors import UserError, read_json_object
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -17,6 +16,26 @@ _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "
 _OPTIONS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 _EXTRA, _OLD_EXTRA = "extra_special_tokens", "additional_special_tokens"
 
+# For the roles that the files leave to transformers' class.
+_END = "<|endoftext|>"
+_DEFAULTS = {
+    "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
+    "GPTNeoXTokenizer": {"bos_token": _END, "eos_token": _END},
+    "Qwen2Tokenizer": {"eos_token": _END},
+    "CohereTokenizer": {"bos_token": "<BOS_TOKEN>", "eos_token": "<|END_OF_TURN_TOKEN|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>"},
+    "GemmaTokenizer": {"bos_token": "<bos>", "eos_token": "<eos>"},
+}
+_CLASS_OF_FAMILY = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "cohere": "CohereTokenizer",
+    "gemma3": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+}
+
 Token = dict[str, Any]  # The arguments of a `tokenizers.AddedToken`.
 
 
@@ -28,13 +47,14 @@ class TokenizerSettings:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         own = optional_json(folder / TOKENIZER_CONFIG)
-        self.config = optional_json(folder / "config.json")
-        self.class_name = class_name(self.config, own, self._is_byte_level)
-        self.kind = CLASSES.get(self.class_name or "")
+        config = optional_json(folder / "config.json")
+        declared = own.get("tokenizer_class") or config.get("tokenizer_class")
+        usual = _CLASS_OF_FAMILY.get(str(config.get("model_type")))
+        self.class_name = str(declared or usual).removesuffix("Fast")
         # This list took the place of the two older files, which count only without it.
         self.lists_tokens = own.get("added_tokens_decoder") is not None
         older = {} if self.lists_tokens else optional_json(folder / _SPECIAL_TOKENS)
-        self.values: dict[str, Any] = (self.kind.tokens if self.kind else {}) | own | older
+        self.values: dict[str, Any] = _DEFAULTS.get(self.class_name, {}) | own | older
 
         self.roles = self._read_roles(own, older)
         self.values |= {role: token["content"] for role, token in self.roles.items()}
@@ -49,10 +69,6 @@ class TokenizerSettings:
             kept[_EXTRA] = others
         flags = ("split_special_tokens", "sanitize_control_tokens")
         return kept | {flag: True for flag in flags if self.values.get(flag)}
-
-    def _is_byte_level(self) -> bool:
-        path = self._folder / TOKENIZER
-        return path.exists() and b'"ByteLevel"' in read_bytes(path)
 
     def _read_roles(self, own: dict[str, Any], older: dict[str, Any]) -> dict[str, Token]:
         def of_the_model(values: dict[str, Any], kind: Any) -> dict[str, Any]:

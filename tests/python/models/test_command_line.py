@@ -244,7 +244,6 @@ def test_characters_spelled_in_bytes(prompt, checkpoint, run, monkeypatch):
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.save(str(checkpoint / "tokenizer.json"))
-    (checkpoint / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     new_text = "縄\n🙂🙂"
     steps = [{0: byte} for byte in new_text.encode()]
     monkeypatch.setattr("ropewalk._models.model.Model.generate", lambda *arguments: iter(steps))

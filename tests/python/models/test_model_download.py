@@ -95,22 +95,6 @@ def test_a_downloaded_model_needs_no_network(old_tokenizer, hub_port, closed_por
     assert generate("tiny/gpt2", closed_port, tmp_path / "home").stdout == online.stdout
 
 
-def test_the_settings_of_a_tokenizer_are_downloaded(hub_port, closed_port, tmp_path):
-    names = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-    for name in names:
-        (tmp_path / "hub" / name).write_text("{}")
-    home = tmp_path / "home"
-    first = generate("tiny/gpt2", hub_port, home)
-    (snapshot,) = home.glob("hub/*/snapshots/*")
-    for name in names:  # As an earlier release left it.
-        (snapshot / name).unlink()
-    offline = generate("tiny/gpt2", closed_port, home)
-    assert offline.stdout == first.stdout != ""
-    assert "running without them" in offline.stderr
-    generate("tiny/gpt2", hub_port, home)
-    assert all((snapshot / name).exists() for name in names)
-
-
 def test_a_mirror_and_a_model_without_a_generation_config(hub_port, tmp_path):
     (tmp_path / "hub" / "generation_config.json").unlink()
     done = generate("mirror/gpt2", hub_port, tmp_path / "home")

@@ -126,7 +126,7 @@ def test_a_mistral_with_layer_types_that_was_saved_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("generation", "outer", "expected"),
-    [(None, None, (7,)), (None, [5, 6], (5, 6)), ('{"eos_token_id": 3}', 5, (3,)), ("{}", 5, ())],
+    [(None, None, (7,)), (None, [5, 6], (5, 6)), ('{"eos_token_id": 3}', 5, (3,)), ("{}", 5, (5,))],
 )
 def test_where_the_end_tokens_come_from(generation, outer, expected, tmp_path):
     path = checkpoints.save_seeded("gemma3", tmp_path) / "config.json"

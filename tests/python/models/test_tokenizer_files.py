@@ -1,19 +1,17 @@
 """The files that make up a checkpoint's tokenizer, against transformers."""
 
 import json
-import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, normalizers, processors, trainers
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 
 import checkpoints
-from ropewalk._models import source, text
+from ropewalk._models import source
 from ropewalk._models.artifact import MANIFEST
 from ropewalk._models.chat import ChatTemplate
 from ropewalk._models.errors import UserError
-from ropewalk._models.tokenizer_classes import CLASSES
 from ropewalk._models.tokenizer_files import read_tokenizer
 
 WORDS = "The rope's  walk,\r\n I'LL he\u0301llo  1234"
@@ -50,16 +48,8 @@ def write(folder, files):
 
 
 def save_tokenizer(folder, family, form="tokenizer.json"):
-    if form == "pieces":  # As Llama 2's file has it.
-        tokenizer = Tokenizer(models.BPE(byte_fallback=True))
-        steps = [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
-        tokenizer.normalizer = normalizers.Sequence(steps)
-        options = {"special_tokens": ["<s>"], "initial_alphabet": list(TEXT)}
-        trainer = trainers.BpeTrainer(vocab_size=50, show_progress=False, **options)
-        tokenizer.train_from_iterator([WORDS], trainer)
-    else:
-        tokenizer = ByteLevelBPETokenizer()
-        tokenizer.train_from_iterator([WORDS], SIZE, 1, False, ["<|endoftext|>", "<unk>"])
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([WORDS], SIZE, 1, False, ["<|endoftext|>", "<unk>"])
     start = tokenizer.id_to_token(0)
     tokenizer.post_processor = processors.TemplateProcessing([start, "$A"], None, [(start, 0)])
     if form == "vocab.json":
@@ -105,7 +95,6 @@ def assert_as_in_transformers(tmp_path_factory, monkeypatch):
     [
         ("gpt2", "vocab.json"),
         ("gpt2", "tokenizer.json"),
-        ("qwen2", "vocab.json"),
         ("llama", "tokenizer.json"),
     ],
 )
@@ -116,30 +105,29 @@ def test_settings(style, family, form, tmp_path, assert_as_in_transformers, capl
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("form", ["tokenizer.json", "pieces"])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in ("gpt_neox", "qwen3", "cohere", "gemma3", "gemma3_text")),
-        *(("llama", {"tokenizer_class": name}) for name in CLASSES),
-        *((x, {"tokenizer_class": "GPT2Tokenizer"}) for x in ("qwen2", "mistral", "ministral")),
-        ("gpt2", {"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": True}),
-        ("llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
-        ("llama", {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}),
+        *((family, {}) for family in ("gpt_neox", "qwen2", "qwen3", "cohere", "gemma3", "llama")),
+        ("llama", {"tokenizer_class": "GemmaTokenizerFast"}),
     ],
     ids=str,
 )
-def test_classes(family, settings, form, tmp_path, assert_as_in_transformers):
-    save_tokenizer(tmp_path, family, form)
-    write(tmp_path, {CONFIG: settings})
-    assert_as_in_transformers(tmp_path)
+def test_a_template_gets_the_tokens_of_the_class(family, settings, tmp_path):
+    import transformers
+
+    save_tokenizer(tmp_path, family)
+    write(tmp_path, {CONFIG: settings | {"chat_template": "{{ bos_token }} {{ eos_token }}"}})
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    chat = theirs.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    assert ChatTemplate(tmp_path).render("a") == chat
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_published_tokenizers(name, tmp_path, assert_as_in_transformers):
-    for path in checkpoints.real(name).glob("*.json"):
-        shutil.copy(path, tmp_path)
-    assert_as_in_transformers(tmp_path)
+def test_a_published_tokenizer_keeps_its_rules():
+    """SmolLM2 splits digits, which transformers' GPT2Tokenizer would not."""
+    folder = checkpoints.real("HuggingFaceTB/SmolLM2-135M-Instruct")
+    stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert read_tokenizer(folder).encode(TEXT).ids == stored.encode(TEXT).ids
 
 
 def test_a_compiled_folder_gains_no_tokens(tmp_path):
@@ -156,32 +144,16 @@ def test_a_token_that_cannot_have_its_id_is_named(tmp_path, assert_as_in_transfo
     assert f"'<user>' has the id {SIZE}, not 9999" in caplog.text
 
 
-def test_a_class_that_cannot_spell_the_prompt(tmp_path):
-    checkpoints.save_byte_tokenizer(tmp_path)
-    write(tmp_path, {CONFIG: {"tokenizer_class": "GemmaTokenizer"}})
-    with pytest.raises(UserError, match="<unk>"):
-        text.Tokenizer(tmp_path).encode("a b")
-
-
-def test_another_class_is_named(tmp_path, caplog):
-    save_tokenizer(tmp_path, "gpt2")
-    write(tmp_path, {CONFIG: {"tokenizer_class": "BertTokenizer"}})
-    read_tokenizer(tmp_path)
-    assert "BertTokenizer" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
         ("config.json", '{"model_type": "llama"}', "tokenizer.json is missing"),
         ("vocab.json", '{"a": ', "vocab.json is truncated"),
         ("merges.txt", "half", "merges.txt is truncated"),
-        ("tokenizer.json", Tokenizer(models.WordLevel({"a": 0}, "a")).to_str(), "is WordLevel"),
         (ADDED, '{"<a>": null}', ADDED),
         (CONFIG, '{"added_tokens_decoder": []}', "added_tokens_decoder"),
         (CONFIG, '{"added_tokens_decoder": {"1": {}}}', "added_tokens_decoder"),
         (CONFIG, '{"eos_token": 2}', "eos_token"),
-        (CONFIG, '{"fast_tokenizer_files": ["tokenizer.4.0.json"]}', "fast_tokenizer_files"),
     ],
     ids=lambda value: value[:24],
 )
