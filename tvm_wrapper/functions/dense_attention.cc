@@ -14,8 +14,8 @@ using adapter::Layout;
 constexpr adapter::Signature kDense(
     "dense_attention",
     "q: real[B,Q1,Q2,D], k: real[B,K1,K2,D], v: real[B,K1,K2,Dv], " ROPEWALK_BIAS
-    ", heads_first: bool, causal: bool, sm_scale: float?, out: mut real[B,Q1,Q2,Dv]; "
-    "lse: mut float32[B,Q1,Q2]?, " ROPEWALK_SCORE_OPTIONS ", " ROPEWALK_MASK_OPTIONS
+    ", heads_first: bool, causal: bool, sm_scale: float?, " ROPEWALK_SCORE_OPTIONS
+    ", out: mut real[B,Q1,Q2,Dv]; lse: mut float32[B,Q1,Q2]?, " ROPEWALK_MASK_OPTIONS
     ", q_lens: index[B]?, kv_starts: index[B]?, kv_lens: index[B]?");
 
 Indices From(Indices indices, int32_t first) {
@@ -129,10 +129,10 @@ class Batch {
 
 void Dense(const adapter::Call<kDense>& call, const void* __restrict__, const void* __restrict__,
            const void* __restrict__, const void* __restrict__, bool heads_first, bool causal,
-           OptionalFloat sm_scale, void* __restrict__, float* __restrict__, OptionalInt window,
-           OptionalFloat soft_cap, const float* __restrict__ sinks, OptionalInt window_right,
-           OptionalInt chunk, const Layout& spans, const float* __restrict__, Indices, Indices,
-           Indices) {
+           OptionalFloat sm_scale, OptionalInt window, OptionalFloat soft_cap,
+           const float* __restrict__ sinks, void* __restrict__, float* __restrict__,
+           OptionalInt window_right, OptionalInt chunk, const Layout& spans,
+           const float* __restrict__, Indices, Indices, Indices) {
   const Batch batch(call, heads_first,
                     {causal, sm_scale, window, soft_cap, sinks, window_right, chunk, spans});
   batch.ForEachPart(ops::Check<AttentionParams>);

@@ -105,9 +105,9 @@ def dense_attention(
         kv_starts: ``[batch]``: the slots before this one are padding.
         kv_lens: ``[batch]``: the slots from this one on are padding.
     """
-    inputs = q, k, v, bias, heads_first, causal, sm_scale
+    inputs = q, k, v, bias, heads_first, causal, sm_scale, window, soft_cap, as_float32(sinks)
     masks = window_right, chunk, spans, as_float32(alibi_slopes)
-    more = window, soft_cap, as_float32(sinks), *masks, q_lens, kv_starts, kv_lens
+    more = *masks, q_lens, kv_starts, kv_lens
     if out is not None:
         return _into(operators_for(q).dense_attention_out, inputs, out, return_lse, more)
     results = operators_for(q).dense_attention(*inputs, return_lse, *more)

@@ -68,7 +68,7 @@ def ragged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def dense_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _attend(_dense_attention, width_of(arguments[2]), arguments, 7)
+    return _attend(_dense_attention, width_of(arguments[2]), arguments, 10)
 
 
 def paged_attention(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -21,8 +21,10 @@ _ROPE = (
 _TABLE = "int head_size, Tensor cos_sin_cache, bool is_neox=True"
 _PAGE_TABLE = "Tensor? page_indptr, Tensor? page_indices, Tensor? last_page_len"
 _BLOCK_TABLE = "Tensor? block_table=None, Tensor? kv_lens=None"
-_SCORES = "int? window=None, float? soft_cap=None, Tensor? sinks=None"
-_OPTIONS = f"bool causal=True, float? sm_scale=None, {_SCORES}"
+_OPTIONS = (
+    "bool causal=True, float? sm_scale=None, int? window=None, float? soft_cap=None,"
+    " Tensor? sinks=None"
+)
 _MASKS = "int? window_right=None, int? chunk=None, Tensor? spans=None, Tensor? alibi_slopes=None"
 _BIAS = "Tensor? bias=None"
 _HEAD_SCALES = "Tensor? k_scales=None, Tensor? v_scales=None"
@@ -102,9 +104,8 @@ def _register_attention() -> None:
     define("ragged_attention", _RAGGED, f"{_MASKS}, {_BIAS}", lambda q, k, v, *_: v.shape[-1])
     define(
         "dense_attention",
-        f"Tensor q, Tensor k, Tensor v, {_BIAS}, bool heads_first=True, bool causal=True,"
-        " float? sm_scale=None",
-        f"{_SCORES}, {_MASKS}, Tensor? q_lens=None, Tensor? kv_starts=None, Tensor? kv_lens=None",
+        f"Tensor q, Tensor k, Tensor v, {_BIAS}, bool heads_first=True, {_OPTIONS}",
+        f"{_MASKS}, Tensor? q_lens=None, Tensor? kv_starts=None, Tensor? kv_lens=None",
         lambda q, k, v, *_: v.shape[-1],
     )
     paged = f"{_MASKS}, {_BIAS}, {_BLOCK_TABLE}"

@@ -1,24 +1,21 @@
 """Matches attention: ``R.nn.attention``, and the matmul, softmax, matmul of imported models."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 from tvm import relax
 
-from ._arithmetic import scalar, with_scalar
+from ._arithmetic import scalar
 from ._graph import REALS, Kernel, Node, Shape, origin, product, reshaped, same
+from ._scores import Mask, as_bias, folded, scaled_by, steps_to
 
 Axes = tuple[int, ...]
 
 _HEADS_FIRST, _TOKENS_FIRST, _TRANSPOSED = (0, 1, 2, 3), (0, 2, 1, 3), (0, 1, 3, 2)
 # How torch.export asks whether a whole row of scores is masked.
 _ALL_MASKED = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
-_SWAMPS_ANY_SCORE = -1e30
 _MOST_HEADS, _WIDEST_HEAD = 4096, 512
-_MOST_STEPS = 8  # scales and masks between the product and the softmax
 
 
 @dataclass(frozen=True)
@@ -57,21 +54,10 @@ class _Attention:
     k: _Operand
     v: _Operand
     scale: float
+    soft_cap: float | None = None
     bias: Any = None
     causal: bool = False
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """It is added to the scores, or with a `fill` it says which of them that replaces."""
-
-    node: Node
-    view: Shape  # the leading axes that the scores have here
-    fill: float | None = None
-    hides_if: bool = True
-
-
-_Step = float | _Mask  # A number scales the scores.
+    window: int | None = None
 
 
 def attention_kernel(root: Node, dtype: str) -> Kernel | None:
@@ -88,7 +74,7 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
     inputs = [found.q, found.k, found.v]
     scale = found.scale * found.q.scale * found.k.scale
     sizes = (*found.q.sizes()[:3], found.v.sizes()[3])
-    if not 0 < scale < math.inf or found.v.scale != 1:
+    if not all(0 < x < math.inf for x in (scale, found.soft_cap or 1)) or found.v.scale != 1:
         return None
     if not isinstance(sizes[1], int) or not 0 < sizes[1] <= _MOST_HEADS:
         return None
@@ -109,11 +95,14 @@ def attention_kernel(root: Node, dtype: str) -> Kernel | None:
 
     layout = min(_TOKENS_FIRST, _HEADS_FIRST, key=copies)
     arguments = [operand.permuted(layout).expr(dtype) for operand in inputs]
+    options = found.causal, scale, found.window, found.soft_cap, None
+    fused = {"mask": found.bias is not None, "causal": found.causal}
+    fused |= {"window": bool(found.window), "soft cap": bool(found.soft_cap)}
     return Kernel(
         "dense_attention",
-        [*arguments, found.bias, layout == _HEADS_FIRST, found.causal, scale],
+        [*arguments, found.bias, layout == _HEADS_FIRST, *options],
         tuple(sizes[axis] for axis in layout),
-        ["mask"] * (found.bias is not None) + ["causal"] * found.causal,
+        [name for name, is_fused in fused.items() if is_fused],
         None if axes == layout else [layout[axis] for axis in axes],
         padding=-sizes[3] % 8,
     )
@@ -128,7 +117,7 @@ def _operand(node: Node, shape: Shape, dtype: str, scaled: bool = True) -> _Oper
             result = current
         if node.op in ("view", "astype") and origin(node, dtype, keep=0) is not node:
             current = replace(current, node=node.args[0])
-        elif scaled and (pair := _scaled(node)):
+        elif scaled and (pair := scaled_by(node)):
             current = replace(current, node=pair[0], scale=current.scale * pair[1])
         elif node.op == "permute_dims" and (axes := _four_axes(node, current.shape)):
             shape = tuple(current.shape[axes.index(axis)] for axis in range(4))
@@ -147,13 +136,6 @@ def _four_axes(node: Node, shape: Shape) -> Axes | None:
     return None
 
 
-def _scaled(node: Node) -> tuple[Node, float] | None:
-    if node.op == "divide" and same(node.args[0].shape, node.shape):
-        divisor = scalar(node.args[1])
-        return (node.args[0], 1 / divisor) if divisor else None
-    return with_scalar(node, "multiply")
-
-
 def _stock(node: Node, dtype: str) -> _Attention | None:
     if node.op not in ("nn.attention", "nn.attention_bias") or node.dtype not in (dtype, "float32"):
         return None
@@ -163,7 +145,10 @@ def _stock(node: Node, dtype: str) -> _Attention | None:
         for index, arg in enumerate(node.args[:3])
     )
     (_, heads, queries, width), (_, kv_heads, keys, _) = q.sizes(), k.sizes()
-    if attrs.window_size is not None or not isinstance(width, int) or not width:
+    window = None if attrs.window_size is None else int(attrs.window_size)
+    if window is not None and (window < 1 or attrs.causal_mask is None):
+        return None
+    if not isinstance(width, int) or not width:
         return None
     if not same(heads % kv_heads, 0) or not same(v.sizes()[:3], k.sizes()[:3]):
         return None
@@ -174,9 +159,9 @@ def _stock(node: Node, dtype: str) -> _Attention | None:
     if len(node.args) > 3:
         if node.args[3].dtype not in (dtype, "float32") or len(node.args[3].shape) != 4:
             return None
-        bias = _bias(node.args[3], q.sizes()[:2], q.sizes()[:2])
+        bias = as_bias(node.args[3], q.sizes()[:2], q.sizes()[:2])
     scale = width**-0.5 if attrs.scale is None else float(attrs.scale.value)
-    return _Attention(q, k, v, scale, bias, attrs.causal_mask is not None)
+    return _Attention(q, k, v, scale, None, bias, attrs.causal_mask is not None, window)
 
 
 def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
@@ -187,13 +172,13 @@ def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
     softmax = _without_guard(weights, dtype)
     if softmax.op != "nn.softmax" or not softmax.acts_on_last_axis(softmax.value.attrs.axis):
         return None
-    if not (found := _scores(softmax.args[0], dtype)):
+    if not (found := steps_to(softmax.args[0], dtype)):
         return None
     node, steps = found
     if _group(node, dtype) != group or not root.encloses(node):
         return None
     # Any split into batch and heads is right. The model's own needs the fewest copies.
-    views = [*(step.view for step in steps[::-1] if isinstance(step, _Mask)), softmax.shape[:-2]]
+    views = [*(step.view for step in steps[::-1] if isinstance(step, Mask)), softmax.shape[:-2]]
     view = next((view for view in views if len(view) == 2), views[-1])
     batch, heads = product(view[:1]), product(view[1:])
     if not isinstance(heads, int) or heads > _MOST_HEADS or heads % group:
@@ -203,7 +188,7 @@ def _spelled_out(root: Node, mixed: Node, dtype: str) -> _Attention | None:
         _operand(arg, (batch, heads // group, *arg.shape[-2:]), dtype, scaled)
         for arg, scaled in ((node.args[1], True), (mixed.args[1], False))
     )
-    return _Attention(q, k.permuted(_TRANSPOSED), v, *_folded(steps, (batch, heads)))
+    return _Attention(q, k.permuted(_TRANSPOSED), v, *folded(steps, (batch, heads)))
 
 
 def _group(node: Node, dtype: str) -> int:
@@ -236,79 +221,3 @@ def _without_guard(node: Node, dtype: str) -> Node:
     largest, (scores, value) = chain[2], chain[-1].args
     by_row = largest.acts_on_last_axis(largest.value.attrs.axis) and largest.value.attrs.keepdims
     return softmax if by_row and scores is softmax.args[0] and scalar(value) == -math.inf else node
-
-
-def _scores(node: Node, dtype: str, depth: int = 0) -> tuple[Node, list[_Step]] | None:
-    """The product behind `node`, and the steps from there. `depth` counts those that follow."""
-    node = origin(node, dtype, keep=2)
-    if node.op == "matmul":
-        return node, []
-    for earlier, step in _last_steps(node, is_final=not depth) if depth < _MOST_STEPS else ():
-        if same(earlier.shape, node.shape) and (found := _scores(earlier, dtype, depth + 1)):
-            return found[0], [*found[1], step]
-    return None
-
-
-def _last_steps(node: Node, is_final: bool) -> Iterator[tuple[Node, _Step]]:
-    """The ways to read `node` as a step on earlier scores."""
-    view = node.shape[:-2]
-    if pair := _scaled(node):
-        yield pair
-    for scores, mask in node.both_orders("add"):
-        yield scores, 1.0 if scalar(mask) == 0 else _Mask(mask, view)
-    if node.op == "where" and node.dtype in REALS:
-        test, *values = node.args
-        # Later steps compute with the fill, so it must swamp the scores as it is.
-        least = float(ml_dtypes.finfo(node.dtype).min)
-        lowest = max(-9e8, least) if is_final else _SWAMPS_ANY_SCORE
-        for scores, fill in (values, values[::-1]):
-            if (value := scalar(fill)) is not None and value <= lowest:
-                yield scores, _Mask(test, view, min(value, _SWAMPS_ANY_SCORE), fill is values[0])
-
-
-def _folded(steps: list[_Step], leading: Shape) -> tuple[float, Any]:
-    """One scale and one bias that do what the steps do."""
-    scale, bias = 1.0, None
-    for step in steps:
-        if not isinstance(step, _Mask):
-            scale *= step
-            if bias is not None and step != 1:
-                bias = relax.op.multiply(bias, relax.const(step, "float32"))
-        elif step.fill is not None:
-            seen = relax.const(0.0, "float32") if bias is None else bias
-            choices = [relax.const(step.fill, "float32"), seen][:: 1 if step.hides_if else -1]
-            bias = relax.op.where(_compact(step.node, step.view, leading), *choices)
-        elif bias is None and step is steps[-1]:
-            bias = _bias(step.node, step.view, leading)
-        else:
-            term = _compact(step.node, step.view, leading)
-            term = term if step.node.dtype == "float32" else relax.op.astype(term, "float32")
-            bias = term if bias is None else bias + term
-    return scale, bias
-
-
-def _bias(mask: Node, view: Shape, leading: Shape) -> Any:
-    if scalar(mask) == 0:
-        return None
-    if mask.op == "where" and [scalar(arg) for arg in mask.args[1:]] == [0, -math.inf]:
-        mask = mask.args[0]
-    return _compact(mask, view, leading)
-
-
-def _compact(mask: Node, view: Shape, leading: Shape) -> Any:
-    """A mask for scores whose axes `view` become the batch and heads, `leading`.
-
-    The kernel broadcasts, so the mask is repeated only along axes that merge with its own.
-    """
-    while mask.op == "broadcast_to":
-        mask = mask.args[0]
-    shape = (1,) * (len(view) + 2 - len(mask.shape)) + mask.shape
-    own, matrix = shape[:-2], shape[-2:]
-    # Where no axis begins the heads, both slices are the whole.
-    cut = next((i for i in range(len(view) + 1) if same(product(view[:i]), leading[0])), None)
-    varies = [not same(product(part), 1) for part in (own[:cut], own[cut:])]
-    spread = tuple(size if varies[axis >= (cut or 0)] else 1 for axis, size in enumerate(view))
-    merged = (*(size if varies[axis] else 1 for axis, size in enumerate(leading)), *matrix)
-    if same(spread, own):
-        return reshaped(mask, merged)
-    return relax.op.reshape(relax.op.broadcast_to(mask.expr, [*spread, *matrix]), list(merged))

@@ -175,7 +175,7 @@ class _Layers(_Rewriter):
     def _argument(self, value: Any) -> Any:
         if isinstance(value, str):
             return RelaxString(value)
-        if isinstance(value, bool | float):
+        if isinstance(value, int | float):
             return relax.prim_value(int(value) if isinstance(value, bool) else value)
         return relax.op.null_value() if value is None else value
 

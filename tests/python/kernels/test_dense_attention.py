@@ -38,7 +38,9 @@ def attend(device, q, k, v, bias=None, heads_first=False, causal=False, sm_scale
     out = Guarded.output((*arrange(q).shape[:3], v.shape[3]), q.dtype.name, device)
     inputs = [place(arrange(x), device) for x in (q, k, v)]
     bias = None if bias is None else to_torch(bias, device)
-    function("dense_attention")(*inputs, bias, heads_first, causal, sm_scale, out.tensor)
+    function("dense_attention")(
+        *inputs, bias, heads_first, causal, sm_scale, *[None] * 3, out.tensor
+    )
     return arrange(out.read())
 
 
@@ -120,7 +122,7 @@ def test_views_of_a_longer_fused_tensor(device, heads_first):
         out = qkv[0].new_empty(qkv[0].shape)
         mask = None if tokens == 40 else to_torch(bias, device)[..., 1:31]
         q, k, v, target = (x.transpose(1, 2) if heads_first else x for x in (*qkv, out))
-        function("dense_attention")(q, k, v, mask, heads_first, False, None, target)
+        function("dense_attention")(q, k, v, mask, heads_first, False, None, *[None] * 3, target)
         mask = None if mask is None else to_numpy(mask)
         assert_right(to_numpy(out), *np.split(fused[:, :tokens], 3, 2), mask)
 
@@ -233,7 +235,7 @@ def test_in_a_graph():
     inputs = [to_torch(x, "cuda") for x in (q, k, v, bias)]
     out, graph = torch.zeros_like(inputs[0]), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        function("dense_attention")(*inputs, False, False, None, out)
+        function("dense_attention")(*inputs, False, False, None, *[None] * 3, out)
     graph.replay()
     assert_right(to_numpy(out), q, k, v, bias)
 
@@ -257,6 +259,6 @@ def test_long_keys_have_the_same_bits_in_any_batch(keys):
     q = torch.randn(4, 8, 1, 256, dtype=torch.float16, device="cuda")
     k, v = torch.randn(2, 4, 2, keys, 256, dtype=torch.float16, device="cuda")
     together, alone = torch.empty_like(q), torch.empty_like(q[:1])
-    function("dense_attention")(q, k, v, None, True, False, None, together)
-    function("dense_attention")(q[:1], k[:1], v[:1], None, True, False, None, alone)
+    function("dense_attention")(q, k, v, None, True, False, None, *[None] * 3, together)
+    function("dense_attention")(q[:1], k[:1], v[:1], None, True, False, None, *[None] * 3, alone)
     assert torch.equal(together[:1], alone)

@@ -135,6 +135,10 @@ def fill(hidden, value):
     return lambda scores: op.where(hidden, number(value, scores), scores)
 
 
+def capped(scores):
+    return times(op.tanh(times(scores, 4)), 0.25)
+
+
 def added_in_view(scores, leading, mask):
     shape = list((scores := once(scores)).ty.shape.values)
     return op.reshape(op.reshape(scores, [*leading, *shape[-2:]]) + mask, shape)
@@ -357,6 +361,16 @@ TAKEN = {
         [("b", "n", 3, 8)] * 3 + [(1, 3, "n", "n")],
         "@dense_attention",
     ),
+    "a soft cap": (
+        lambda q, k, v, m: attend(q, k, v, lambda scores: times(capped(scores), 3) + m),
+        [HEADS] * 3 + [("n", "n")],
+        "@dense_attention",
+    ),
+    "a window": (
+        lambda *qkv: nn.attention(*qkv, causal_mask="BottomRight", window_size=3),
+        [("b", "n", 4, 8), *[("b", 7, 2, 8)] * 2],
+        "@dense_attention",
+    ),
     "experts": (
         lambda x, up, down: op.matmul(nn.relu(op.matmul(x, flip(up))), flip(down)),
         [X, (2, 24, 16), (2, 5, 24)],
@@ -478,6 +492,11 @@ LOOKALIKES = {
         [HEADS] * 3 + [("n", "n", "bool")],
         "permute_dims matmul multiply where multiply nn.softmax matmul",
     ),
+    "a cap after the mask": (
+        lambda q, k, v, m: attend(q, k, v, lambda scores: capped(scores + m)),
+        [HEADS] * 3 + [("n", "n")],
+        "permute_dims matmul multiply add multiply tanh multiply nn.softmax matmul",
+    ),
     "keys shared along an outer axis": (
         attend,
         [(2, 3, "n", 8), (1, 3, "n", 8), (1, 3, "n", 8)],
@@ -535,12 +554,20 @@ def test_lookalike(name, device):
         lambda s, bias, mask, hidden: s + bias + mask,
         lambda s, bias, mask, hidden: mask + times(bias + s, 0.5),
         lambda s, bias, mask, hidden: times(s + mask, 2),
+        lambda s, bias, mask, hidden: times(capped(s) + mask, 3),
         lambda s, bias, mask, hidden: fill(hidden, -65504 if s.ty.dtype == "float16" else -1e9)(
             s + bias
         ),
         lambda s, bias, mask, hidden: times(fill(hidden, -math.inf)(s), 0.5) + mask,
     ],
-    ids=["bias, mask", "bias, scale, mask", "mask, scale", "bias, fill", "fill, scale, mask"],
+    ids=[
+        "bias, mask",
+        "bias, scale, mask",
+        "mask, scale",
+        "cap, mask, scale",
+        "bias, fill",
+        "fill, scale, mask",
+    ],
 )
 def test_masks_and_scales_fold_into_one_bias(masks, dtype, device):
     def body(q, k, v, bias, mask, hidden):

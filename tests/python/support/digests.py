@@ -56,7 +56,7 @@ def layers(device):
         outputs["gate"].append(layer_calls.gated_activation(device, x, None, activation))
         q, k, v = to_torch(normal(rng, (3, 2, 40, 2, 64), dtype), device)
         bias, out = to_torch(normal(rng, (40, 40), dtype), device), q.clone()
-        layer_calls.function("dense_attention")(q, k, v, bias, False, False, None, out)
+        layer_calls.function("dense_attention")(q, k, v, bias, False, False, None, *[None] * 3, out)
         outputs["dense_attention"].append(out)
     return {name: digest(tensors) for name, tensors in outputs.items()}
 

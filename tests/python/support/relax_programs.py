@@ -163,7 +163,10 @@ def _operator(name, call, arguments):
         scores = q @ k.swapaxes(2, 3) * scale + sum(arguments[3:])
         if attrs.causal_mask:
             shift = (k.shape[2] - q.shape[2]) * (attrs.causal_mask == "BottomRight")
-            scores = np.where(np.tri(*scores.shape[2:], shift, bool), scores, -np.inf)
+            seen = np.tri(*scores.shape[2:], shift, bool)
+            if attrs.window_size is not None:
+                seen &= ~np.tri(*scores.shape[2:], shift - int(attrs.window_size), bool)
+            scores = np.where(seen, scores, -np.inf)
         return (_softmax(scores) @ v).swapaxes(1, 2)
     if name in ("nn.conv1d", "nn.conv2d"):
         import torch.nn.functional as F
