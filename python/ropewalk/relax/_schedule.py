@@ -1,5 +1,6 @@
 """Schedules the kernels that stay with TVM."""
 
+from collections.abc import Iterable
 from typing import Any
 from unittest import mock
 
@@ -22,6 +23,8 @@ class _OnGpu(dlight.ScheduleRule):
     """TVM's own rules. One that trips over a kernel hands it to the next."""
 
     def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> Any:
+        if _computes_nothing(func):  # The rules would divide by its size.
+            return s_tir.Schedule(func.with_body(tirx.Evaluate(0)))
         gpu = dlight.gpu
         # With the suffix of sm_90a, dlight would leave the tensor cores unused.
         target = tvm.target.Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
@@ -35,6 +38,18 @@ class _OnGpu(dlight.ScheduleRule):
                 except (AssertionError, RuntimeError, TypeError, ValueError):
                     continue
         return gpu.Fallback().apply(func, target, tunable)
+
+
+def _computes_nothing(func: tirx.PrimFunc) -> bool:
+    schedule = s_tir.Schedule(func)
+    blocks = [block.block_rv for block in dlight.normalize_prim_func(schedule) or ()]
+    last = [schedule.get(block) for block in blocks if not schedule.get_consumers(block)]
+    shapes = [source_of(region).shape for block in last for region in block.writes]
+    return bool(shapes) and all(_is_empty(map(plain, shape)) for shape in shapes)
+
+
+def _is_empty(sizes: Iterable[Any]) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in sizes)
 
 
 class _OnCpu(dlight.ScheduleRule):
@@ -60,7 +75,7 @@ class _OnCpu(dlight.ScheduleRule):
         spatial = [loop for loop, axis in loops if axis.kind == "S"]
         summed = [loop for loop, axis in loops if axis.kind == "R"]
         sizes = tuple(plain(axis.dom) for axis in block.iters)
-        if not spatial or any(isinstance(size, int) and size == 0 for size in sizes):
+        if not spatial or _is_empty(sizes):
             return
         width = plain(schedule.get(spatial[-1]).extent)
         inner = []

@@ -4,6 +4,7 @@ An expected "@name" is a call of ropewalk's, and any other name an operator that
 """
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ relax = pytest.importorskip("tvm.relax", exc_type=Exception, reason="needs TVM's
 import tvm  # noqa: E402
 
 import relax_programs as programs  # noqa: E402
+import ropewalk.relax  # noqa: E402
 
 op, nn = relax.op, relax.op.nn
 X, X3, V, W, W2 = ("n", 16), ("b", "n", 16), (16,), (24, 16), (48, 16)
@@ -529,6 +531,15 @@ def test_taken(name, dtype, device):
     module = programs.build(body, shapes, dtype)
     assert programs.operations(module, programs.target_of(device)) == expected
     assert_keeps_its_meaning(module, dtype, device)
+
+
+@pytest.mark.parametrize(("cases", "dtype"), [(TAKEN, "float16"), (LOOKALIKES, "float32")])
+def test_all_compile_for_cuda_without_a_gpu(cases, dtype):
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
+    for name, (body, shapes, expected) in cases.items():
+        module = programs.build(body, shapes, dtype)
+        text = tvm.compile(module, target, relax_pipeline=ropewalk.relax.pipeline()).as_text()
+        assert all(f"ropewalk.{call}" in text for call in re.findall(r"@(\w+)", expected)), name
 
 
 @pytest.mark.parametrize("name", ["tanh", "Gemma's norm", "constant [inputs, outputs]"])
