@@ -7,28 +7,35 @@ from typing import Any
 Config = Mapping[str, Any]
 Settings = dict[str, Any]
 
-_DICTS = "rope_parameters", "rope_scaling"
-_LENGTHS = "original_max_position_embeddings", "max_position_embeddings"
-_ROPE_KEY = re.compile("rope|rotary|position_embedding|^(model_type|layer_types)$")
+DICTS = "rope_parameters", "rope_scaling"
+LENGTHS = "original_max_position_embeddings", "max_position_embeddings"
+_ROPE_KEY = re.compile(
+    "rope|rotary|position_embedding|^(model_type|layer_types|attn_temperature_tuning|(attn|floor)_scale)$"
+)
+_PLAIN_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor"}
+_BY_LAYER = "no_rope_layers", "no_rope_layer_interval", "layer_rope_theta"
 _DEFAULT_THETA = 1e4
 
 
 def of_this_cache(configs: Sequence[Config], cache: Settings) -> Config:
     """A process may hold several models, as with a draft. Their depths tell them apart."""
     layers = cache["num_layers"]
-    depths = [_text_part(config).get("num_hidden_layers", layers) for config in configs]
-    if depths.count(layers) != 1:
+    parts = map(_text_part, configs)
+    depths = [part.get("num_hidden_layers") or part.get("n_layer") for part in parts]
+    depth = layers if layers in depths else None  # A config may leave it out.
+    if depth not in depths:
         raise ValueError(
             f"ropewalk: the config has {' or '.join(map(str, depths))} layers and the cache "
-            f"{layers}, expected one config of this model; list one for each model"
+            f"{layers}, expected the config of this model; list one for each model"
         )
-    return configs[depths.index(layers)]
+    if depths.count(depth) > 1:
+        raise ValueError(f"ropewalk: several configs fit a cache of {layers} layers, expected one")
+    return configs[depths.index(depth)]
 
 
-def in_config(config: Config, cache: Settings, theta: float | None) -> Settings:
-    """`theta` is the user's, which overrides the config's."""
+def in_config(config: Config, cache: Settings) -> Settings:
     config = _text_part(config)
-    found = _rope(config, cache, theta)
+    found = {} if cache["rope_mode"] == "none" else _rope(config, cache)
     if config["model_type"].startswith("gemma3"):
         found |= _gemma_3(config, cache["num_layers"])
     elif config["model_type"] == "gemma2":
@@ -44,8 +51,15 @@ def longest_short_text(scaling: Any) -> int | None:
     dicts = list(_nested(scaling))
     if not any(_follows_length(each) for each in dicts):
         return None
-    lengths = (each.get(key) for each in dicts for key in _LENGTHS)
+    lengths = (each.get(key) for each in dicts for key in LENGTHS)
     return min((int(n) for n in lengths if isinstance(n, int | float) and n >= 1), default=None)
+
+
+def with_theta(scaling: Config, theta: float) -> Config:
+    """A dict's base would win over the keyword. Sliding layers keep a base of their own."""
+    places = *DICTS, "text_config", "full_attention"
+    inner = {k: with_theta(scaling[k], theta) for k in places if isinstance(scaling.get(k), dict)}
+    return {**scaling, **inner, "rope_theta": theta}
 
 
 def _text_part(config: Config) -> Config:
@@ -54,30 +68,33 @@ def _text_part(config: Config) -> Config:
     return {**config, **text.get("kwargs", {}), **text, "model_type": family}
 
 
-def _rope(config: Config, cache: Settings, asked_theta: float | None) -> Settings:
-    """Hands the config to the library's reader, unless the model has scaled its RoPE itself."""
+def _rope(config: Config, cache: Settings) -> Settings:
+    merged: Settings = {}
+    for name in DICTS:
+        if not isinstance(values := config.get(name) or {}, Mapping):
+            raise TypeError(f"ropewalk: the config's {name} is {values!r}, expected a dict")
+        merged |= {"rope_type" if key == "type" else key: x for key, x in values.items()}
+    # transformers 5 keeps the base and width in these dicts. MLC misses them, and takes defaults.
+    theta = cache.get("rope_theta", _DEFAULT_THETA)
+    if theta == _DEFAULT_THETA:
+        theta = merged.get("rope_theta") or config.get("rope_theta") or theta
+    theta = (merged.get("full_attention") or {}).get("rope_theta") or theta
+    found = {"rope_theta": theta, "rotary_dim": cache.get("rotary_dim") or cache["head_dim"]}
+    if (part := merged.get("partial_rotary_factor")) and _type_of(merged) != "proportional":
+        found["rotary_dim"] = int(cache["head_dim"] * part)
+
     own = cache.get("rope_scaling") or {}
     pairs_neighbours = _type_of(own) == "gptj"
     is_scaled = (own and not pairs_neighbours) or cache.get("rope_scale", 1) != 1
-    dicts = {name: config[name] for name in _DICTS if config.get(name)}
-    if cache["rope_mode"] == "none" or is_scaled or not dicts:
-        return {}
-    # transformers 5 keeps the base and width in these dicts. MLC misses them, and takes defaults.
-    theta = asked_theta or cache.get("rope_theta", _DEFAULT_THETA)
-    for name, values in dicts.items():
-        if not isinstance(values, Mapping):
-            raise TypeError(f"ropewalk: the config's {name} is {values!r}, expected a dict")
-        if asked_theta or theta != _DEFAULT_THETA:
-            dicts[name] = {**values, "rope_theta": theta}
-        if asked_theta and values.get("full_attention"):
-            dicts[name]["full_attention"] = {**values["full_attention"], "rope_theta": theta}
+    is_plain = merged.keys() <= _PLAIN_KEYS and _type_of(merged) == "default"
+    if is_scaled or (is_plain and not any(map(config.get, _BY_LAYER))):
+        return found
     keys = {key: x for key, x in config.items() if _ROPE_KEY.search(key) and x is not None}
-    has_width = any(each.get("partial_rotary_factor") for each in _nested(dicts))
-    return {
-        # The pairing depends on how the model has laid out its weights.
-        "rope_scaling": {"rope_theta": theta, **keys, **dicts, "rope_interleave": pairs_neighbours},
-        "rotary_dim": None if has_width else cache.get("rotary_dim") or cache["head_dim"],
-    }
+    # The pairing depends on how the model has laid out its weights.
+    keys |= {"rope_parameters": merged, "rope_scaling": None, "rope_interleave": pairs_neighbours}
+    if not part and any(each.get("partial_rotary_factor") for each in _nested(merged)):
+        found["rotary_dim"] = None  # Each type of layer has its own.
+    return found | {"rope_scaling": with_theta(keys, theta)}
 
 
 def _gemma_3(config: Config, layers: int) -> Settings:

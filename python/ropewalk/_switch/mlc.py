@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from . import compiler, settings
+from .configs import DICTS, LENGTHS
 from .imports import Change, replaced
 
 _SOURCE = "_ropewalk_source"
-_SCALING = "rope_scaling", "rope_parameters"
-_LENGTHS = "max_position_embeddings", "original_max_position_embeddings"
 
 
 def _keep_scaling(module: Any) -> Iterator[Change]:
@@ -31,10 +30,10 @@ def _keep_scaling(module: Any) -> Iterator[Change]:
 
     def write(config: Any) -> dict[str, Any]:
         fields, source = asdict(config), getattr(config, _SOURCE, {})
-        if not any(source.get(key) for key in _SCALING):
+        if not any(source.get(key) for key in DICTS):
             return fields
         # A model may also clear a scaling that it does not recognise.
-        lost = (key for key in (*_SCALING, *_LENGTHS) if key in source and not fields.get(key))
+        lost = (key for key in (*DICTS, *LENGTHS) if key in source and not fields.get(key))
         return fields | {key: source[key] for key in lost}
 
     yield replaced(cls, "from_dict", classmethod(read))

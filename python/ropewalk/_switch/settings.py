@@ -12,7 +12,7 @@ from typing import Any
 
 from .._cache.create import create_paged_kv_cache
 from .._cache.settings import _to_json, dtype_name
-from .configs import Config, Settings, in_config, longest_short_text, of_this_cache
+from .configs import Config, Settings, in_config, longest_short_text, of_this_cache, with_theta
 
 # Of each use() that is open, the outermost first.
 OPEN: list[Settings] = []
@@ -73,8 +73,11 @@ def changes_to(cache: Settings, model_config: Config | None = None) -> Settings:
     given = chosen.get("config")
     changes: Settings = {}
     for config in filter(None, (model_config, given and of_this_cache(given, cache))):
-        changes |= in_config(config, cache, chosen.get("rope_theta"))
+        changes |= in_config(config, cache)
     changes |= {name: value for name, value in chosen.items() if name not in _OWN}
+    scaling = changes.get("rope_scaling", cache.get("rope_scaling"))
+    if scaling and chosen.get("rope_theta") and "rope_scaling" not in chosen:
+        changes["rope_scaling"] = with_theta(scaling, chosen["rope_theta"])
     return _trained_length(cache, changes.get("rope_scaling")) | changes
 
 

@@ -80,6 +80,7 @@ except ValueError as error:
         ({"rewrite": "no"}, "rewrite is 'no'"),
         ({"soft_cap": -1}, "soft_cap is -1"),
         ({"config": {"num_hidden_layers": 3}}, "the config has 3 layers and the cache 2"),
+        ({"config": [{"n_layer": 2}, {"num_hidden_layers": 2}]}, "several configs fit"),
     ],
 )
 def test_bad_settings_are_refused(settings, complaint):
@@ -152,7 +153,11 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
             {"soft_cap": 2.0, "sm_scale": 0.125},
         ),
         ({"model_type": "qwen3", "rope_scaling": YARN}, {}, {"rope_scaling": YARN}),
-        ({"rope_scaling": LINEAR}, {"rope_scale": 0.125}, {}),
+        (
+            {"rope_parameters": LINEAR | {"rope_theta": 50}},
+            {"rope_scale": 0.125},
+            {"rope_theta": 50},
+        ),
         ({"rope_parameters": UNSCALED}, {"rotary_dim": 8}, {"rope_theta": 5e5, "rotary_dim": 4}),
         ({"rope_parameters": UNSCALED}, {"rope_theta": 2e4}, {"rotary_dim": 4}),
         (
@@ -173,10 +178,15 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
             {"rope_scaling": {"rope_type": "gptj"}},
             {"rope_scale": 0.125},
         ),
+        (
+            {"no_rope_layers": [1, 0] * 3, "rope_scaling": None},
+            {},
+            {"layers": [{}, {"rope_mode": "none"}] * 3},
+        ),
         ({"model_type": "cohere", "rope_scaling": LINEAR}, {}, {"rope_scaling": LINEAR}),
         ({"model_type": "qwen3"}, GEMMA_3 | {"layer_sliding_window_size": 8}, {}),
         (
-            [{"num_hidden_layers": 2}, {"num_hidden_layers": 6, "rope_scaling": YARN}],
+            [{"n_layer": 2}, {}, {"num_hidden_layers": 6, "rope_scaling": YARN}],
             {},
             {"rope_scaling": YARN},
         ),
@@ -193,6 +203,7 @@ def test_a_library_of_ours_gets_one_line_and_the_settings(manager, caplog):
         "scaling added to transformers 5",
         "a dict for each type of layer",
         "scaling for a model that pairs neighbours",
+        "layers without RoPE",
         "the model's pairing, not the family's",
         "only Gemma 3's pattern",
         "beside a draft's",
@@ -212,6 +223,24 @@ def test_a_keyword_overrides_the_config(parameters):
     config = {"rope_theta": 5e5, "rope_parameters": parameters}
     with ropewalk.relax.use(config=config, rope_theta=100):
         check(stock_models.create_cache(compiled()), rope_theta=100, rope_scaling=LINEAR)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "later", "needs"),
+    [
+        (UNSCALED, {"rope_scaling": LINEAR}, {"rope_scaling": LINEAR}),
+        (UNSCALED, {"config": {"rope_scaling": LINEAR}}, {"rope_scaling": LINEAR}),
+        (UNSCALED, {"rope_theta": 100}, {"rope_theta": 100}),
+        (UNSCALED | LINEAR, {"rope_theta": 100}, {"rope_theta": 100, "rope_scaling": LINEAR}),
+        (UNSCALED | LINEAR, {"rope_scaling": YARN}, {"rope_scaling": YARN}),
+    ],
+)
+def test_a_later_setting_changes_only_its_own_part(parameters, later, needs):
+    with ropewalk.relax.use(config={"rope_parameters": parameters}):
+        executable = compiled()
+    with ropewalk.relax.use(**later):
+        cache = stock_models.create_cache(executable)
+    check(cache, **{"rope_theta": 5e5, "rotary_dim": 4} | needs)
 
 
 @pytest.mark.parametrize("keyword", ["config", "rope_scaling"])
