@@ -33,7 +33,7 @@ def expert_kernels(node: Node, on_cpu: bool, bind: Callable[[Any], Any]) -> list
     is_shared = len(x.shape) == 2 or same(x.shape[0], 1)
     return [
         bare_linear(
-            as_rows(x) if is_shared else relax.op.take(x.expr, relax.prim_value(index), 0),
+            as_rows(x) if is_shared else relax.op.take(x.expr, relax.prim_value(index), 0, "wrap"),
             relax.op.memory.view(matrices, [outputs, inputs], relative_byte_offset=index * size),
             (rows, outputs),
             "one of a stack",

@@ -111,6 +111,8 @@ def _compact(mask: Node, view: Shape, leading: Shape) -> Any:
     while mask.op == "broadcast_to":
         mask = mask.args[0]
     shape = (1,) * (len(view) + 2 - len(mask.shape)) + mask.shape
+    if same(view, leading):  # A symbolic axis may yet be 1.
+        return reshaped(mask, shape)
     own, matrix = shape[:-2], shape[-2:]
     # Where no axis begins the heads, both slices are the whole.
     cut = next((i for i in range(len(view) + 1) if same(product(view[:i]), leading[0])), None)

@@ -644,3 +644,11 @@ def test_last_token_as_a_tensor_expression(back, expected, device):
     x, w = programs.seeded_inputs(module)
     exact = x[:, [-back]].astype(np.float64) @ w.T
     np.testing.assert_allclose(programs.run(module, [x, w], device)[0], exact, atol=2e-5)
+
+
+def test_a_bias_whose_symbolic_batch_is_one(device):
+    module = programs.build(nn.attention, [("b", 3, 2, 8)] * 3 + [("n", 1, 3, 3)], "float32")
+    *qkv, bias = programs.seeded_inputs(module)
+    inputs = [*qkv, bias[:1]]
+    results, expected = programs.run(module, inputs, device), programs.evaluate(module, inputs)
+    np.testing.assert_allclose(results, expected, rtol=2e-5, atol=2e-5)
