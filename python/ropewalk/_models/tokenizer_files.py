@@ -70,34 +70,27 @@ def _apply_settings(folder: Path, tokenizer: Any, settings: TokenizerSettings) -
     is_gpt2s &= settings.class_name in ("GPT2Tokenizer", "GPTNeoXTokenizer")
     if is_gpt2s and prefixed is not None:
         tokenizer.pre_tokenizer.add_prefix_space = bool(prefixed)
-    declared = {index: tokenizers.AddedToken(**token) for index, token in settings.added.items()}
-    if not settings.lists_tokens:
-        declared |= tokenizer.get_added_tokens_decoder()
-    _add_tokens(tokenizer, declared, settings)
+    _add_tokens(tokenizer, settings)
     # With a tokenizer.json, its post-processor decides.
     start = settings.values.get("bos_token")
     if start and settings.values.get("add_bos_token") and not (folder / TOKENIZER).exists():
+        piece = {"id": "start", "ids": [tokenizer.token_to_id(start)], "tokens": [start]}
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[start, "$A"], special_tokens=[(start, tokenizer.token_to_id(start))]
+            single="start $A", special_tokens=[piece]
         )
 
 
-def _add_tokens(tokenizer: Any, declared: dict[int, Any], settings: TokenizerSettings) -> None:
+def _add_tokens(tokenizer: Any, settings: TokenizerSettings) -> None:
     """A token that the vocabulary lacks gets the next free id, whatever id it declares."""
-    added_token = import_extra("tokenizers").AddedToken
-    present = tokenizer.get_added_tokens_decoder().values()
-    tokens = [token for _, token in sorted(declared.items())]
-    # The library keeps a token special once it was, but would not save it so.
-    marked = {token.content for token in present if token.special}
-    marked |= {token["content"] for token in settings.roles.values()}
-    for token in tokens:
-        if token.content in marked:
-            token.special = True
-    known = {token.content for token in (*present, *tokens)}
-    special = [*settings.roles.values(), *settings.extras]
-    tokens += [added_token(**token) for token in special if token["content"] not in known]
-    tokenizer.add_tokens(tokens)
-    for index, token in sorted(declared.items()):
-        if (actual := tokenizer.token_to_id(token.content)) != index:
-            _logger.warning("The added token %r has the id %s, not %s", str(token), actual, index)
+    added_token, declared = import_extra("tokenizers").AddedToken, sorted(settings.added.items())
+    # Those of tokenizer.json keep their options, which go with its rules.
+    tokens = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for token in (*(token for _, token in declared), *settings.roles.values(), *settings.extras):
+        kept = tokens.setdefault(token["content"], added_token(**token))
+        if token.get("special"):
+            kept.special = True
+    tokenizer.add_tokens(list(tokens.values()))
+    for index, token in declared:
+        if (actual := tokenizer.token_to_id(text := token["content"])) != index:
+            _logger.warning("The added token %r has the id %s, not %s", text, actual, index)
             break

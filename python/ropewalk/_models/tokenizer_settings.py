@@ -80,15 +80,13 @@ class TokenizerSettings:
             named |= table if isinstance(table, dict) else {}
         roles = {role: self.values.get(role) for role in _ROLES}
         rest = {k: v for k, v in of_the_model(self.values, str | dict).items() if k not in named}
-        roles |= rest | named
+        roles |= {k: v for k, v in rest.items() if isinstance(v, str) or "content" in v} | named
         return {role: self._token(role, value) for role, value in roles.items() if value}
 
     def _read_extras(self, own: dict[str, Any], older: dict[str, Any]) -> list[Token]:
-        lists = [own.get(_EXTRA) or own.get(_OLD_EXTRA, own.get(_EXTRA)), older.get(_EXTRA)]
-        if isinstance(lists[1], dict):  # It replaces the list.
-            lists = []
-        if not any(isinstance(each, list) for each in lists):
-            lists = [older.get(_OLD_EXTRA, own.get(_OLD_EXTRA) if own.get(_EXTRA) else None)]
+        lists = [own.get(_EXTRA), own.get(_OLD_EXTRA), older.get(_EXTRA)]
+        if _OLD_EXTRA not in own and not any(isinstance(each, list) for each in lists):
+            lists = [older.get(_OLD_EXTRA)]
         return [self._token(_EXTRA, x) for each in lists if isinstance(each, list) for x in each]
 
     def _read_added(self) -> dict[int, Token]:

@@ -37,6 +37,10 @@ STYLES = {
     "named extras": {CONFIG: {"extra_special_tokens": {"boi_token": "<user>"}}},
     "extras": {CONFIG: {"additional_special_tokens": ["<user>", "<pad>"]}},
     "extras in the map": {MAP: {"additional_special_tokens": ["<user>"]}},
+    "a null beside the map's extras": {
+        CONFIG: {"additional_special_tokens": None, "my_token": {"id": 3}},
+        MAP: {"additional_special_tokens": ["<user>"]},
+    },
     "prefixed": {CONFIG: {"add_prefix_space": True, "add_bos_token": True}},
     "split": {CONFIG: {"split_special_tokens": True, "eos_token": "<user>"}},
 }
@@ -128,6 +132,13 @@ def test_a_published_tokenizer_keeps_its_rules():
     folder = checkpoints.real("HuggingFaceTB/SmolLM2-135M-Instruct")
     stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert read_tokenizer(folder).encode(TEXT).ids == stored.encode(TEXT).ids
+
+
+def test_a_token_of_tokenizer_json_keeps_its_options(tmp_path):
+    save_tokenizer(tmp_path, "llama")
+    listed = {"0": {"content": "<|endoftext|>", "normalized": True, "special": True}}
+    write(tmp_path, {CONFIG: {"added_tokens_decoder": listed}})
+    assert not read_tokenizer(tmp_path).get_added_tokens_decoder()[0].normalized
 
 
 def test_a_compiled_folder_gains_no_tokens(tmp_path):
