@@ -17,7 +17,9 @@ from ropewalk._models.target import Target
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
+_LOG = logging.getLogger("ropewalk.models")
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # What save_pretrained(variant="fp16") writes.
 _VARIANT = re.compile(r"model\.(\w+\.safetensors|safetensors\.index\.\w+\.json)")
@@ -96,6 +98,22 @@ def _single_file_or_index(folder: Path) -> Path:
     raise UserError(f"{folder / SINGLE_FILE} is missing, and so is {INDEX_FILE}{hint}")
 
 
+def unmerged_adapter(name: Path | str) -> str:
+    return (
+        f"{name} holds a PEFT adapter ({ADAPTER_CONFIG}), which ropewalk does not apply; "
+        "save the result of merge_and_unload() in a new folder"
+    )
+
+
+def _check_adapter(folder: Path) -> None:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return
+    if not any(folder.glob("model*.safetensors*")):
+        raise UserError(unmerged_adapter(folder))
+    # No file says whether the weights are merged, and merged ones often lie beside their adapter.
+    _LOG.warning("%s, unless these weights are merged already", unmerged_adapter(folder))
+
+
 @dataclass(frozen=True)
 class _Entry:
     path: Path
@@ -109,6 +127,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        _check_adapter(folder)
         self.config = read_config(folder / "config.json")
         self.eos_token_ids = _eos_token_ids(folder)
         self._names = _OTHER_NAMES.get(self.config.family, _LLAMA_NAMES)
@@ -124,7 +143,7 @@ class Checkpoint:
         self._settle_tied_embeddings()
         self._sources = {spec: self._find(spec) for spec in parameter_specs(self.config)}
         if ignored := self.config.ignored_keys:
-            logging.getLogger("ropewalk.models").warning(
+            _LOG.warning(
                 "Ignoring what transformers does not use for %s in config.json: %s",
                 self.config.family,
                 " ".join(", ".join(ignored).split()),

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ropewalk._models.chat import CHAT_FILES, has_chat_template
-from ropewalk._models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
+from ropewalk._models.checkpoint import (
+    ADAPTER_CONFIG,
+    INDEX_FILE,
+    SINGLE_FILE,
+    unmerged_adapter,
+    weight_files,
+)
 from ropewalk._models.config import read_config
 from ropewalk._models.errors import UserError, import_extra
 from ropewalk._models.tokenizer_files import GPT2_FILES, has_tokenizer
@@ -57,16 +63,18 @@ def _download(name: str, report: Callable[[str], None]) -> Path:
     hub = import_extra("huggingface_hub")
     # Asked first, since snapshot_download answers a network failure with any unfinished copy.
     files = {file.rfilename for file in hub.model_info(name, timeout=10).siblings}
+    has_weights = not files.isdisjoint([SINGLE_FILE, INDEX_FILE])
+    if ADAPTER_CONFIG in files and not has_weights:
+        raise UserError(unmerged_adapter(name))
     if "config.json" not in files:
         raise UserError(f"{name} is neither a folder nor a Hugging Face model with a config.json")
     small = _SMALL_FILES if TOKENIZER in files else [*_SMALL_FILES, *GPT2_FILES]
-    folder = Path(
-        hub.snapshot_download(name, allow_patterns=[*small, *SETTINGS_FILES, *CHAT_FILES])
-    )
+    patterns = [*small, *SETTINGS_FILES, *CHAT_FILES, ADAPTER_CONFIG]
+    folder = Path(hub.snapshot_download(name, allow_patterns=patterns))
     read_config(folder / "config.json")
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no {TOKENIZER}")
-    if files.isdisjoint([SINGLE_FILE, INDEX_FILE]):
+    if not has_weights:
         raise UserError(f"{name} has no weights in safetensors format")
     weights = [SINGLE_FILE] if SINGLE_FILE in files else [p.name for p in weight_files(folder)]
     if not all((folder / file).exists() for file in weights):

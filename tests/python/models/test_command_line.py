@@ -222,6 +222,18 @@ def test_keys_that_transformers_never_reads_get_one_warning(checkpoint, run, cap
     assert warning.endswith(": line_by_line, n_vocab")
 
 
+def test_an_adapter_is_named(checkpoint, run, refused, caplog):
+    before = run("generate", checkpoint, "a").out
+    (checkpoint / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (checkpoint / "adapter_model.safetensors").touch()
+    assert run("generate", checkpoint, "a").out == before
+    (warning,) = caplog.messages
+    assert "merge_and_unload" in warning
+    for path in [*checkpoint.glob("model*"), checkpoint / "config.json"]:
+        path.unlink()
+    refused("generate", checkpoint, "a", naming="merge_and_unload")
+
+
 def test_no_new_tokens(compiled, run):
     output = run("generate", compiled, "a", "--json", "--max-new-tokens", 0)
     assert json.loads(output.out) == {"text": "", "token_ids": []}

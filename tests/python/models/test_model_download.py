@@ -118,5 +118,15 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(hub_port, closed_
     assert_one_line(generate("tiny/gpt2", closed_port, tmp_path / "home"), "cannot be reached")
 
 
+def test_an_adapter_is_named(hub_port, tmp_path):
+    (tmp_path / "hub" / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    done = generate("tiny/gpt2", hub_port, tmp_path / "home")
+    assert done.returncode == 0, done.stderr
+    assert "merge_and_unload" in done.stderr
+    for path in [*(tmp_path / "hub").glob("model*"), tmp_path / "hub" / "config.json"]:
+        path.unlink()
+    assert_one_line(generate("tiny/gpt2", hub_port, tmp_path / "other"), "merge_and_unload")
+
+
 def test_no_network(closed_port, tmp_path):
     assert_one_line(generate("tiny/gpt2", closed_port, tmp_path / "home"), "cannot be reached")
