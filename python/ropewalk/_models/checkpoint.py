@@ -19,7 +19,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
-_LOG = logging.getLogger("ropewalk.models")
+_logger = logging.getLogger("ropewalk.models")
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # What save_pretrained(variant="fp16") writes.
 _VARIANT = re.compile(r"model\.(\w+\.safetensors|safetensors\.index\.\w+\.json)")
@@ -111,7 +111,7 @@ def _check_adapter(folder: Path) -> None:
     if not any(folder.glob("model*.safetensors*")):
         raise UserError(unmerged_adapter(folder))
     # No file says whether the weights are merged, and merged ones often lie beside their adapter.
-    _LOG.warning("%s, unless these weights are merged already", unmerged_adapter(folder))
+    _logger.warning("%s, unless these weights are merged already", unmerged_adapter(folder))
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Checkpoint:
         self._settle_tied_embeddings()
         self._sources = {spec: self._find(spec) for spec in parameter_specs(self.config)}
         if ignored := self.config.ignored_keys:
-            _LOG.warning(
+            _logger.warning(
                 "Ignoring what transformers does not use for %s in config.json: %s",
                 self.config.family,
                 " ".join(", ".join(ignored).split()),
