@@ -138,6 +138,9 @@ def measure(
 
     with contextlib.ExitStack() as stack:
         if ours := "ropewalk" in models and decoder("ropewalk"):
+            if like.is_cuda:
+                ours.warm_up()
+                turns["eager"] = timed(ours.run_without_graphs, ours.undo)
             row["error"] = float((ours.logits() - expected).norm() / expected.norm())
             row["agree"] = row["error"] <= TOLERANCE[ours.model.manifest.dtype]
             turns["ropewalk"] = timed(ours.run, ours.undo)

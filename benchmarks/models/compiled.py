@@ -1,6 +1,7 @@
 """The bundled decoder, compiled by ropewalk's pipeline or by TVM alone."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -120,6 +121,20 @@ class Decoder:
         self.model.choose(self.launch(), self.positions, GREEDY, self.download)
         self.host_seconds.append(time.perf_counter() - start)
         return self.download.wait()
+
+    def run_without_graphs(self) -> None:
+        """As a step of a size that the model has not met lately."""
+        os.environ["ROPEWALK_CUDA_GRAPHS"] = "0"
+        self.run()
+        del os.environ["ROPEWALK_CUDA_GRAPHS"], self.host_seconds[-1]
+
+    def warm_up(self) -> None:
+        """Until the library has built its graphs. An even count keeps the tokens' turn."""
+        for _ in range(10):
+            self.run()
+            self.undo()
+        for _ in range(3 if self.step.past else 0):
+            self.loop()
 
     def loop(self) -> list[float]:
         """Times from token to token in the loop of `generate`, which queues a step ahead."""

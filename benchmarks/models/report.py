@@ -6,7 +6,12 @@ from typing import Any
 Row = dict[str, Any]
 
 _TIMES = {"floor": "Floor", "pytorch": "PyTorch", "tvm": "TVM alone", "ropewalk": "ropewalk"}
-_EXTRAS = {"loop": "In generate's loop", "graph": "As a CUDA graph", "host": "Host's share"}
+_EXTRAS = {
+    "eager": "Without graphs",
+    "loop": "In generate's loop",
+    "graph": "As one graph",
+    "host": "Host's share",
+}
 _COLOURS = {"ropewalk": "#0b5cad", "pytorch": "#e69f00", "tvm": "#9a9a9a"}
 
 

@@ -33,10 +33,24 @@ def _llama(hidden: int, inner: int, layers: int, heads: int, tied: bool) -> dict
     }
 
 
+def _qwen(
+    family: str, hidden: int, inner: int, layers: int, heads: int, kv_heads: int
+) -> dict[str, Any]:
+    return _llama(hidden, inner, layers, heads, tied=True) | {
+        "model_type": family,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": 151936,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+    }
+
+
 CONFIGS = {
     "Llama-3.2-1B": _llama(2048, 8192, 16, 32, tied=True),
     "Llama-3.2-3B": _llama(3072, 8192, 28, 24, tied=True),
     "Llama-3.1-8B": _llama(4096, 14336, 32, 32, tied=False),
+    "Qwen3-0.6B": _qwen("qwen3", 1024, 3072, 28, 16, 8) | {"head_dim": 128},
+    "Qwen2.5-0.5B": _qwen("qwen2", 896, 4864, 24, 14, 2),
     "GPT-2": {"model_type": "gpt2"},
     "SmolLM2-135M": {
         **_llama(576, 1536, 30, 9, tied=True),

@@ -5,6 +5,8 @@
 
 #include "fake_back_ends.h"
 #include "harness.h"
+#include "ropewalk/ops/replay.h"
+#include "ropewalk/ops/run.h"
 #include "test_tensor.h"
 
 namespace ropewalk {
@@ -105,6 +107,60 @@ TEST(DeviceIndicesAreReadOnlyOnRequestAndNeverDuringCapture) {
   CHECK(RotateOnGpu(bad) == "ok" && notes.copies_to_host == 0);
   notes.capturing = false;
   unsetenv("ROPEWALK_CHECK");
+}
+
+// The operations that are launched singly for a run of RoPE over these numbers of tokens, or -1
+// for a graph. No tokens stands for an operation that no graph holds.
+int Replay(std::initializer_list<int> tokens, const double* turns = nullptr) {
+  const ops::Device gpu{true, 1};
+  notes.cuda_runs = notes.graph_launches = 0;
+  ops::RunAsGraph([&] {
+    for (const int count : tokens) {
+      const RopeParams p{.num_tokens = count, .num_qo_heads = 1, .rotation = {2, false, 1, turns}};
+      count ? ops::Launch(p, gpu) : ops::Launch(SampleParams{.num_rows = 1}, gpu);
+    }
+  });
+  CHECK(notes.graph_launches == 0 || notes.cuda_runs == 0);
+  return notes.graph_launches ? -1 : notes.cuda_runs;
+}
+
+int ReplayOften(std::initializer_list<int> tokens, const double* turns = nullptr) {
+  for (int i = 0; i < 4; ++i) CHECK_EQ(Replay(tokens, turns), std::ssize(tokens));
+  return Replay(tokens, turns);
+}
+
+TEST(OnlyAnExactRepeatReplaysFromAGraph) {
+  double turns = 0.5;
+  CHECK_EQ(ReplayOften({1, 2, 3}, &turns), -1);
+  CHECK_EQ(ReplayOften({1, 2, 4}, &turns), -1);
+  CHECK_EQ(ReplayOften({1, 2}, &turns), -1);
+  CHECK_EQ(ReplayOften({1, 2, 3, 4}, &turns), -1);
+  CHECK_EQ(ReplayOften({1, 2, 0, 3}, &turns), 4);
+  CHECK_EQ(notes.rope.num_tokens, 3);
+  CHECK_EQ(Replay({1, 2, 3}, &turns), -1);
+  turns = 0.25;
+  CHECK_EQ(Replay({1, 2, 3}, &turns), 3);
+}
+
+TEST(AGraphIsLeftOutDuringACaptureAndOnceItsScratchHasMoved) {
+  CHECK_EQ(ReplayOften({5, 6}), -1);
+  notes.capturing = true;
+  CHECK_EQ(Replay({5, 6}), 2);
+  notes.capturing = false;
+  CHECK_EQ(Replay({5, 6}), -1);
+  notes.scratch_moved = true;
+  CHECK_EQ(Replay({5, 6}), 2);
+  notes.scratch_moved = false;
+}
+
+TEST(OnlyTheLatestGraphsAreKept) {
+  CHECK_EQ(ReplayOften({7}), -1);
+  CHECK_EQ(ReplayOften({8}), -1);
+  for (int tokens = 100; tokens < 300; ++tokens) {
+    CHECK_EQ(Replay({tokens}), 1);
+    CHECK_EQ(Replay({8}), -1);
+  }
+  CHECK_EQ(Replay({7}), 1);
 }
 
 std::string Attend(const TestTensor& q, DLDevice device, int64_t num_keys = 2) {

@@ -49,6 +49,17 @@ bool cuda::IsCapturing(Stream) { return notes.capturing; }
 cuda::Inventory cuda::TakeInventory() { return {}; }
 size_t cuda::ScratchBytes() { return 0; }
 
+bool cuda::UsesGraphs() { return true; }
+bool cuda::FitsGraph(const LinearParams&, Stream) { return true; }
+
+cuda::Graph cuda::RunAndRecord(Stream, const std::function<void()>& run) {
+  run();
+  return [] {
+    notes.graph_launches += !notes.scratch_moved;
+    return !notes.scratch_moved;
+  };
+}
+
 void cuda::Copy(void* target, const void* source, size_t bytes, Stream) {
   ++notes.copies_to_host;
   std::memcpy(target, source, bytes);

@@ -9,6 +9,8 @@ struct BackEndNotes {
   int cpu_runs = 0;
   int cuda_runs = 0;
   int copies_to_host = 0;
+  int graph_launches = 0;
+  bool scratch_moved = false;
   bool capturing = false;  // what IsCapturing answers
   cuda::Stream stream;
   RopeParams rope;

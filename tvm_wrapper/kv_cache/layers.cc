@@ -33,6 +33,12 @@ void PagedCache::Announce(int64_t layer) {
   }
 }
 
+void PagedCache::Revoke(int64_t layer) {
+  if (!table_.step().empty() && layer >= 0 && layer < std::ssize(layers_)) {
+    table_.layers().Fail(layer);
+  }
+}
+
 const PagedCache::Layer& PagedCache::Enter(const LayerCall& call, const char* name,
                                            const Layout& first) {
   RequireStep();

@@ -58,6 +58,8 @@ class PagedCache {
 
   // In layers.cc. A layer that is announced and then does not store has failed.
   void Announce(int64_t layer);
+  // The layer counts as failed, even if it has stored.
+  void Revoke(int64_t layer);
   void Attend(const LayerCall& call, const Layout& qkv, const Layout& sinks, const Layout& out,
               const HeadNorm& norm = {});
   void AppendLatent(const LayerCall& call, const Layout& kv);

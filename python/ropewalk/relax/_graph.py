@@ -217,3 +217,15 @@ class Kernel:
     fused: Sequence[str] = ()  # for the log
     axes: Sequence[int] | None = None  # a permutation to apply to the output
     padding: int = 0  # features that the call writes after those of `shape`
+
+
+def operator_of(value: Any) -> str | None:
+    is_operator = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    return value.op.name if is_operator else None
+
+
+def with_bindings(function: relax.Function, bindings: list[relax.Binding]) -> relax.Function:
+    """For a function without dataflow blocks."""
+    body = relax.SeqExpr([relax.BindingBlock(bindings)], function.body.body)
+    body = relax.BlockBuilder().normalize(body)
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)

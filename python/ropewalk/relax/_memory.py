@@ -6,7 +6,12 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from ._cuda_graphs import RUN, callee_of, join_calls
+from ._graph import operator_of, with_bindings
+
 _VIEWS = ("relax.memory.alloc_tensor", "relax.reshape")
+_MOST_KEPT = 32
+_POOL_PAGE = 4096  # The pool has a stack for each multiple of it.
 
 
 def plan_memory() -> tvm.transform.Pass:
@@ -20,7 +25,9 @@ def plan_memory() -> tvm.transform.Pass:
                 opt_level=0,
                 name="ropewalk.plan_memory",
             ),
+            join_calls,
             _unpack_late,
+            _free_in_reverse,
             transform.KillAfterLastUse(),
         ]
     )
@@ -41,9 +48,56 @@ def _unpack_late(
             continue
         bindings += [waiting.pop(var) for var in relax.analysis.free_vars(value) if var in waiting]
         bindings.append(binding)
-    block = relax.BindingBlock([*bindings, *waiting.values()])
-    body = relax.BlockBuilder().normalize(relax.SeqExpr([block], function.body.body))
-    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    return with_bindings(function, [*bindings, *waiting.values()])
+
+
+@relax.transform.function_pass(opt_level=0, name="ropewalk.free_in_reverse")
+def _free_in_reverse(
+    function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
+) -> relax.Function:
+    """The VM's pool is a stack, so each call then gets the addresses that a CUDA graph knows."""
+    bindings = [binding for block in function.body.blocks for binding in block.bindings]
+    frees = [
+        relax.VarBinding(relax.Var("_", relax.TupleType([])), relax.op.memory.kill_storage(b.var))
+        for b in reversed(bindings)
+        if operator_of(b.value) == "relax.memory.alloc_storage"
+    ]
+    # Many buffers are not taking turns, and may not fit all at once.
+    if len(frees) > _MOST_KEPT or not any(callee_of(b.value) == RUN for b in bindings):
+        return function
+    return with_bindings(function, bindings + frees)
+
+
+@relax.transform.function_pass(opt_level=0, name="ropewalk.share_constants")
+def share_constants(
+    function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
+) -> relax.Function:
+    """Each None and each float is a call in the VM, and a layer has some fifty of them."""
+    return _Constants(module).visit_expr(function)
+
+
+@relax.expr_functor.mutator
+class _Constants(relax.PyExprMutator):
+    def __init__(self, module: tvm.IRModule) -> None:
+        super().__init__(module)
+        self._known: dict[Any, relax.Var] = {}
+
+    def visit_seq_expr_(self, sequence: relax.SeqExpr) -> Any:
+        outer, self._known = self._known, {}
+        result = super().visit_seq_expr_(sequence)
+        self._known = outer
+        return result
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        call = binding.value
+        if isinstance(call, relax.Call) and not call.args:
+            is_number = getattr(call.op, "name_hint", "").startswith("compute_symbolic_expr")
+            if is_number or operator_of(call) == "relax.null_value":
+                if call.op in self._known:
+                    self.set_var_remap(binding.var, self._known[call.op])
+                    return
+                self._known[call.op] = binding.var
+        super().visit_var_binding_(binding)
 
 
 @relax.expr_functor.mutator
@@ -63,7 +117,7 @@ class _Planner(relax.PyExprMutator):
         if isinstance(binding.value, relax.Var) and binding.value.ty == binding.var.ty:
             self.set_var_remap(binding.var, self.visit_expr(binding.value))
             return
-        if _operator(binding.value) not in _VIEWS:
+        if operator_of(binding.value) not in _VIEWS:
             super().visit_var_binding_(binding)
             return
         call = self.visit_expr(binding.value)
@@ -77,15 +131,14 @@ class _Planner(relax.PyExprMutator):
 
     def visit_call_(self, call: relax.Call) -> Any:
         call = self.visit_expr_post_order(call)
-        if _operator(call) != "relax.memory.alloc_storage":
+        if operator_of(call) != "relax.memory.alloc_storage":
             return call
         size, *others = call.args
-        return relax.Call(call.op, [_rounded(size), *others], call.attrs, call.ty_args)
-
-
-def _operator(value: Any) -> str | None:
-    is_operator = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
-    return value.op.name if is_operator else None
+        size = _rounded(size)
+        # Results come as bytes. They need a stack of their own, since the caller frees them.
+        if isinstance(size, relax.ShapeExpr) and "uint8" in str(others[-1]):
+            size = relax.ShapeExpr([size[0] + _POOL_PAGE])
+        return relax.Call(call.op, [size, *others], call.attrs, call.ty_args)
 
 
 def _rounded(size: Any) -> Any:

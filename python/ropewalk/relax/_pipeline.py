@@ -4,7 +4,7 @@ import tvm
 from tvm import relax
 
 from ._graph import PACKED_CALLS, read_block
-from ._memory import plan_memory
+from ._memory import plan_memory, share_constants
 from ._rewrite import rewrite
 from ._schedule import schedule
 from ._thread_pool import share_thread_pool
@@ -47,6 +47,7 @@ def _compile(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IR
         plan_memory(),
         transform.LowerRuntimeBuiltin(),
         transform.ComputePrimValue(),
+        share_constants,
         transform.VMShapeLower(),
         transform.AttachGlobalSymbol(),
     ]

@@ -44,6 +44,7 @@ class LayerLog {
     if (ranks_[layer] == kUnused) ranks_[layer] = in_use_++;
     states_[layer] = State::kStored;
   }
+  void Fail(int layer) { states_[layer] = State::kBegun; }
   void KeepStep() { known_ = in_use_ > 0; }
 
  private:

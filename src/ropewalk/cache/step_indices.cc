@@ -1,6 +1,7 @@
 #include "ropewalk/cache/step_indices.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "ropewalk/ops/refuse.h"
 
@@ -16,6 +17,12 @@ constexpr int kLeastSharers = 4;
 constexpr int64_t kLeastSavedKeys = 16384;
 // With more rows, a sequence is no longer bound by reading its keys.
 constexpr int kMostSharerTokens = 32;
+
+// Step after step then launches the same kernels, which can replay from a CUDA graph.
+int32_t RoundUpPages(int32_t pages) {
+  const int32_t step = Max(std::bit_ceil<uint32_t>(pages) / 8, 16u);
+  return CeilDiv(pages, step) * step;
+}
 
 }  // namespace
 
@@ -246,7 +253,7 @@ void StepIndices::Describe(int group, Keys keys, bool capturing, AttentionParams
   const int32_t count = keys != Keys::kShared ? sequences_
                         : capturing           ? 2 * (sequences_ / kLeastSharers) + 1
                                               : shared_runs_;
-  const int32_t room = capturing ? static_cast<int32_t>(capacity_) - lists_ : Listed();
+  const int32_t room = static_cast<int32_t>(capacity_) - lists_;
   p.num_sequences = count;
   p.num_tokens = tokens_;
   // A graph also serves other steps of the same counts, and a shared prefix has several sequences'
@@ -268,7 +275,7 @@ void StepIndices::Describe(int group, Keys keys, bool capturing, AttentionParams
                .num_pages = table_.PoolSize(config_.PoolOf(group)),
                .page_size = config_.page_size,
                .indptr = At(lists.indptr, count + 1),
-               .page_ids = At(lists_, capturing ? room : lists.end),
+               .page_ids = At(lists_, capturing ? room : Min(RoundUpPages(lists.end), room)),
                .last_page_len = At(lists.last_page_len, count)};
     if (config_.support_sliding_window) {
       p.table.window_start = At(lists.window_start, count);

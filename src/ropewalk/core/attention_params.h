@@ -16,6 +16,8 @@ struct Positions {
   Indices first_keys;  // [sequences]; later keys follow one by one
   // Without `first_keys`: the keys end with the sequence's queries, or else just before them.
   bool keys_include_queries = true;
+
+  bool operator==(const Positions&) const = default;
 };
 
 // Added to the scores, after any cap. A stride of 0 or a size of 1 broadcasts.
@@ -40,6 +42,7 @@ struct Bias {
   ROPEWALK_INLINE float Slope(int sequence, int head) const {
     return slopes.data[slopes.Offset(sequence, head)];
   }
+  bool operator==(const Bias&) const = default;
 };
 
 // For a padded batch whose sequences do not lie end to end, as in [B, H, S, D].
@@ -49,6 +52,8 @@ struct Padding {
   int64_t q_gap = 0;
   int64_t out_gap = 0;
   int64_t lse_gap = 0;
+
+  bool operator==(const Padding&) const = default;
 };
 
 struct Mask {
@@ -73,6 +78,8 @@ struct Mask {
   // Pairs (begin, end) of slots. A causal row inside such a span also sees the rest of it.
   Indices spans;
   int32_t spans_stride = 0;  // from one sequence's to the next
+
+  bool operator==(const Mask&) const = default;
 };
 
 // Scores are `sm_scale * k_scale * q.k`, capped if asked. LSE is base 2 and counts the sink.
@@ -131,6 +138,7 @@ struct AttentionParams {
     return v.data == k.data && v.page_stride == k.page_stride && v.head_stride == k.head_stride &&
            v.slot_stride == k.slot_stride && v_dim <= qk_dim;
   }
+  bool operator==(const AttentionParams&) const = default;
 };
 
 }  // namespace ropewalk

@@ -20,6 +20,8 @@ struct Norm {
   float weight_offset = 0.0f;    // 1 in Gemma
   const void* weight = nullptr;  // optional [features], of the rows' type; absent, the factor is 1
   const void* bias = nullptr;    // likewise
+
+  bool operator==(const Norm&) const = default;
 };
 
 struct NormParams {
@@ -29,6 +31,8 @@ struct NormParams {
   Matrix<const void> x;
   Norm norm;
   Matrix<void> out;
+
+  bool operator==(const NormParams&) const = default;
 };
 
 // activation(gate) * up.
@@ -40,12 +44,16 @@ struct GateParams {
   Matrix<const void> gate;
   Matrix<const void> up;
   Matrix<void> out;
+
+  bool operator==(const GateParams&) const = default;
 };
 
 struct Projection {
   int32_t out_features = 0;
   Matrix<const void> weight;   // [out_features, in_features]
   const void* bias = nullptr;  // optional [out_features]
+
+  bool operator==(const Projection&) const = default;
 };
 
 inline constexpr int kMaxProjections = 3;
@@ -76,6 +84,7 @@ struct LinearParams {
     for (int i = 0; i < (gated ? 1 : num_projections); ++i) total += projections[i].out_features;
     return total;
   }
+  bool operator==(const LinearParams&) const = default;
 };
 
 }  // namespace ropewalk

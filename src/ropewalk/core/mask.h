@@ -124,20 +124,39 @@ ROPEWALK_INLINE Span TreeOf(const AttentionParams& p, const Sequence& sequence) 
   return nodes.size < sequence.queries.size || nodes.size > sequence.keys.size ? Span{} : nodes;
 }
 
+struct TreeNode {
+  int32_t enter, leave;
+  int32_t depth;  // 0 where it does not count
+};
+
+ROPEWALK_INLINE TreeNode NodeAt(const Mask& mask, int index) {
+  return {mask.tree_enter.Low(index), mask.tree_leave.Low(index),
+          mask.window != 0 && mask.tree_depth ? mask.tree_depth.Low(index) : 0};
+}
+
+// A row sees its own node and that node's ancestors, as far as its window reaches.
+struct TreeRow {
+  TreeNode own;
+  int32_t window;
+
+  ROPEWALK_INLINE bool Sees(const TreeNode& key) const {
+    return (key.enter <= own.enter) & (own.enter < key.leave) & (own.depth - key.depth < window);
+  }
+};
+
+ROPEWALK_INLINE TreeRow TreeRowOf(const AttentionParams& p, const Sequence& sequence, Span tree,
+                                  int row) {
+  return {NodeAt(p.mask, tree.begin + tree.size - sequence.queries.size + row),
+          p.mask.window != 0 && p.mask.tree_depth ? WindowOf(p, sequence, row) : 1};
+}
+
 // The whole mask. For keys before the tree, which is all keys without one, `range` alone decides.
 ROPEWALK_INLINE bool Sees(const AttentionParams& p, const Sequence& sequence, Span tree, int row,
                           KeyRange range, int key) {
   const int node = key - (sequence.keys.size - tree.size);
   if (node < 0) return range.Holds(key);
-  if (node >= tree.size) return false;
-  const int row_node = tree.begin + tree.size - sequence.queries.size + row;
-  const int32_t enter = p.mask.tree_enter.Low(row_node);
-  const int32_t node_enter = p.mask.tree_enter.Low(tree.begin + node);
-  const int32_t node_leave = p.mask.tree_leave.Low(tree.begin + node);
-  if (enter < node_enter || enter >= node_leave) return false;
-  if (p.mask.window == 0 || !p.mask.tree_depth) return true;
-  return p.mask.tree_depth.Low(row_node) - p.mask.tree_depth.Low(tree.begin + node) <
-         WindowOf(p, sequence, row);
+  return node < tree.size &&
+         TreeRowOf(p, sequence, tree, row).Sees(NodeAt(p.mask, tree.begin + node));
 }
 
 }  // namespace ropewalk

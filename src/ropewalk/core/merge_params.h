@@ -20,6 +20,8 @@ struct MergeParams {
   // Each output is either the same view as an input or shares nothing with any.
   Rows<void> out;
   Rows<float> out_lse;  // optional
+
+  bool operator==(const MergeParams&) const = default;
 };
 
 }  // namespace ropewalk

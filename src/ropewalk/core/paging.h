@@ -43,6 +43,7 @@ struct PageTable {
 
   // Whether each sequence's keys lie in a single page, as in a ragged or a padded batch.
   ROPEWALK_INLINE bool IsOnePageEach() const { return !paged || row_pages == 1; }
+  bool operator==(const PageTable&) const = default;
 };
 
 // The keys of one sequence.

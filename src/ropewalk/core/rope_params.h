@@ -18,6 +18,8 @@ struct AngleTable {
   DType dtype = DType::kFloat32;  // float32 or that of the tokens
   int64_t num_rows = 0;
   int64_t row_stride = 0;
+
+  bool operator==(const AngleTable&) const = default;
 };
 
 // Stores what the outputs would hold, rounded to the tokens' type. FP8 then divides by the scale
@@ -33,6 +35,8 @@ struct CacheWrite {
   float k_scale = 1.0f;
   float v_scale = 1.0f;
   HeadScales k_scales, v_scales;  // optional further factors
+
+  bool operator==(const CacheWrite&) const = default;
 };
 
 // RMS norm of each head of q and k, as layer_params.h defines it. The rotation gets it unrounded.
@@ -43,6 +47,8 @@ struct HeadNorm {
   float weight_offset = 0.0f;
   const void* q_weight = nullptr;  // optional [head_dim], of the tokens' type
   const void* k_weight = nullptr;
+
+  bool operator==(const HeadNorm&) const = default;
 };
 
 struct RopeParams {
@@ -76,6 +82,7 @@ struct RopeParams {
   ROPEWALK_INLINE const Indices& Axis(int axis) const {
     return axis == 0 ? positions : later_axes[axis - 1];
   }
+  bool operator==(const RopeParams&) const = default;
 };
 
 // Where a token stands. One outside every request is copied but neither rotated nor stored.

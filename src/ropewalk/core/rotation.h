@@ -14,6 +14,8 @@ struct Rotation {
   bool interleaved = false;  // pair i is features (2i, 2i + 1), not (i, i + dim / 2)
   float magnitude = 1.0f;
   const double* turns = nullptr;  // [dim / 2], in host memory for every device
+
+  bool operator==(const Rotation&) const = default;
 };
 
 // How frequencies change once a call's highest position + 1 exceeds `threshold`.
@@ -24,6 +26,8 @@ struct LengthRule {
   double factor = 1.0;                 // kStretch
   const double* long_turns = nullptr;  // kSwitch; like Rotation::turns
   float long_magnitude = 0.0f;         // kSwitch; 0 keeps the magnitude
+
+  bool operator==(const LengthRule&) const = default;
 };
 
 inline constexpr int kMaxAxes = 3;
@@ -48,6 +52,7 @@ struct Sections {
     const int axis = axes == 2 ? pair % 2 : pair % 3;
     return pair < axes * pairs[axis] ? axis : 0;
   }
+  bool operator==(const Sections&) const = default;
 };
 
 // Ministral 3's `llama_4_scaling_beta`: a query grows with each `period` positions before it.
@@ -61,6 +66,7 @@ struct QueryScale {
     if (beta == 0 || position < period - lead) return 1.0f;
     return 1 + beta * logf(1 + static_cast<float>((position + lead) / period));
   }
+  bool operator==(const QueryScale&) const = default;
 };
 
 ROPEWALK_INLINE float MagnitudeAtLength(const Rotation& rotation, const LengthRule& rule,

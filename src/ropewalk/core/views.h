@@ -34,6 +34,7 @@ struct Indices {
   ROPEWALK_INLINE int64_t operator[](int64_t i) const {
     return is_int64 ? *static_cast<const int64_t*>(Address(i)) : Low(i);
   }
+  bool operator==(const Indices&) const = default;
 };
 
 // A factor for each KV head, in the device's memory. A stride of 0 gives all heads the same.
@@ -45,6 +46,7 @@ struct HeadScales {
   ROPEWALK_INLINE float operator[](int kv_head) const {
     return data ? data[kv_head * stride] : 1.0f;
   }
+  bool operator==(const HeadScales&) const = default;
 };
 
 // [rows, features].
@@ -54,6 +56,7 @@ struct Matrix {
   int64_t row_stride = 0;
 
   ROPEWALK_INLINE explicit operator bool() const { return data != nullptr; }
+  bool operator==(const Matrix&) const = default;
 };
 
 // [tokens, heads, features], or [tokens, heads] of scalars.
@@ -67,6 +70,7 @@ struct Rows {
   ROPEWALK_INLINE int64_t Offset(int64_t token, int64_t head) const {
     return token * token_stride + head * head_stride;
   }
+  bool operator==(const Rows&) const = default;
 };
 
 // [pages, heads, slots, features]. Unpaged tokens are the slots of a single page.
@@ -81,6 +85,7 @@ struct Pages {
   ROPEWALK_INLINE int64_t Offset(int64_t page, int64_t head, int64_t slot) const {
     return page * page_stride + head * head_stride + slot * slot_stride;
   }
+  bool operator==(const Pages&) const = default;
 };
 
 }  // namespace ropewalk

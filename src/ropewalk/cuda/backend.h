@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -39,6 +40,16 @@ void Run(const SampleParams& params, Stream stream);
 // At least `count` of the numbers 0, 1, 2 and so on, in device memory that is never freed. With a
 // stride they are the indptr of sequences of one length.
 const int32_t* Iota(int32_t count, Stream stream);
+
+// Queues some kernels again. Returns false, and queues nothing, once their scratch memory has
+// moved.
+using Graph = std::function<bool()>;
+// Calls `run`, and makes a CUDA graph of what it queues on `stream`.
+Graph RunAndRecord(Stream stream, const std::function<void()>& run);
+// Such a graph cannot hold a linear layer that cuBLASLt would run.
+bool FitsGraph(const LinearParams& params, Stream stream);
+// ROPEWALK_CUDA_GRAPHS=0 asks for no such graphs.
+bool UsesGraphs();
 
 bool IsCapturing(Stream stream);
 // Queues a copy between any two kinds of memory. A pageable source has been read on return.

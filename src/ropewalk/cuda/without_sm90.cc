@@ -15,8 +15,8 @@ namespace {
 }  // namespace
 
 bool linear::FusesNorm(const LinearParams&) { Refuse(); }
-double linear::FewRowsClocks(const LinearParams&, int) { Refuse(); }
-void linear::LaunchFewRows(const LinearParams&, Stream) { Refuse(); }
+linear::FewRowsPlan linear::PlanFewRows(const LinearParams&, int) { Refuse(); }
+void linear::LaunchFewRows(const LinearParams&, const FewRowsPlan&, Stream) { Refuse(); }
 linear::ManyRowsPlan linear::PlanManyRows(const LinearParams&, int) { Refuse(); }
 void linear::LaunchManyRows(const LinearParams&, const ManyRowsPlan&, Stream) { Refuse(); }
 

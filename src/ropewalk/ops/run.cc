@@ -7,6 +7,7 @@
 #include "ropewalk/cpu/backend.h"
 #include "ropewalk/ops/cuda_access.h"
 #include "ropewalk/ops/host_indices.h"
+#include "ropewalk/ops/replay.h"
 #include "ropewalk/ops/rules.h"
 
 namespace ropewalk::ops {
@@ -43,6 +44,12 @@ void CheckContents(const Params& params, const Device& device) {
   CheckIndices(on_host);
 }
 
+template <class Params>
+Operation OperationOf(const Params& params) {
+  if constexpr (std::is_convertible_v<Params, Operation>) return params;
+  return {};
+}
+
 }  // namespace
 
 template <class Params>
@@ -57,6 +64,7 @@ void Launch(const Params& params, const Device& device) {
   RequireBackEnd(device);
   if (!HasWork(params)) return;
   if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda && IsInRun() && HoldBack(OperationOf(params), device)) return;
     if (device.is_cuda) return cuda::Run(params, StreamOf(device));
   }
   cpu::Run(params);

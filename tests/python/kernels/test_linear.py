@@ -198,6 +198,18 @@ def test_a_row_has_the_same_bits_in_any_batch(device, dtype, name, features):
         assert_same_bits(alone, together[rows], f"a batch of {count}")
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("features", "size"), [(1024, 4096), (584, 3000), (2048, 1024), (576, 576)]
+)
+def test_splits_in_series_and_short_tiles_change_no_bit(features, size):
+    options = problem(128, features, (size,), "bfloat16", residual=True, out_dtype="float32")
+    together = check("cuda", options)
+    for count in (1, 16, 17, 40, 64, 100):
+        alone = calls.linear("cuda", **rows_of(options, slice(count)))
+        assert_same_bits(alone, together[:count], f"a batch of {count}")
+
+
 @every_type
 def test_ranks_and_single_rows_of_a_batch(device, dtype):
     options = fused("relu", 6, 40, dtype)

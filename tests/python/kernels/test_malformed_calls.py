@@ -98,6 +98,8 @@ def cases():
     for name in registry.names():
         if name == "ropewalk._replace_global":  # private, and a valid call changes the registry
             continue
+        if name == "ropewalk.run_as_graph":  # It passes its arguments on to the others.
+            continue
         yield pytest.param(name, "cpu", id=f"{name}-cpu")
         if name not in CPU_ONLY and any(p.shapes for p in registry.parameters(name)):
             marks = [pytest.mark.cuda, pytest.mark.sanitize]

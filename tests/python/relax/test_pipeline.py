@@ -28,10 +28,13 @@ def llama(layers, dtype="float16"):
     return Decoder(parse_config(config), Target("cuda", "sm_90", dtype, dtype)).export()
 
 
-def calls(module):
+def listing(module):
     text = tvm.compile(module, GPU, relax_pipeline=ropewalk.relax.pipeline()).as_text()
-    lines = text[text.index("@forward:") :].partition("\n\n")[0].splitlines()
-    return [line.split()[1] for line in lines if line.split()[0] == "call"]
+    return text[text.index("@forward:") :].partition("\n\n")[0]
+
+
+def calls(module):
+    return [line.split()[1] for line in listing(module).splitlines() if line.split()[0] == "call"]
 
 
 def promises(function):
@@ -39,11 +42,41 @@ def promises(function):
 
 
 def test_a_llama_layer_is_five_calls_and_allocates_nothing():
-    added = Counter(calls(llama(8))) - Counter(calls(llama(6)))
-    kernels = {name: count // 2 for name, count in added.items() if "compute_symbolic" not in name}
+    longer, shorter = listing(llama(9)), listing(llama(7))
     attention = "vm.builtin.attention_kv_cache_attention_with_fused_qkv"
-    assert (kernels.pop("ropewalk.linear"), kernels.pop(attention)) == (4, 1)
-    assert kernels.keys() <= {"vm.builtin.tuple_getitem", "vm.builtin.null_value"}
+    for name, count in {"ropewalk.linear": 4, attention: 1}.items():
+        assert longer.count(name) - shorter.count(name) == 2 * count
+    added = Counter(calls(llama(9))) - Counter(calls(llama(7)))
+    del added["ropewalk.run_as_graph"]
+    assert added.keys() <= {"vm.builtin.tuple_getitem", "vm.builtin.null_value"}
+
+
+def test_a_deep_model_is_a_few_graphs():
+    names = calls(llama(32))
+    assert names.count("ropewalk.run_as_graph") <= 6
+    assert names.count("ropewalk.linear") <= 3
+
+
+def test_each_call_gets_the_same_addresses():
+    def body(x, w):
+        first = relax.op.linear(relax.op.linear(x, w), w)
+        second = relax.op.linear(first, w)
+        third = relax.op.linear(second, w)
+        return first * second * third
+
+    machine = programs.machine_for(programs.build(body, [("n", 1024), (1024, 1024)], "float32"))
+    addresses = []
+
+    def watch(function, name, before, result, *arguments):
+        if name == "ropewalk.run_as_graph" and before:
+            addresses.append([x.data_ptr() for x in arguments if hasattr(x, "data_ptr")])
+
+    machine.set_instrument(watch)
+    inputs = [tvm.runtime.tensor(np.zeros((rows, 1024), np.float32)) for rows in (8, 1024)]
+    for _ in range(4):
+        _held = machine["main"](*inputs)
+    assert len(set(addresses[0])) >= 5
+    assert addresses == addresses[:1] * 4
 
 
 def test_the_first_kernel_waits_for_one_weight_only():
@@ -105,7 +138,7 @@ def test_buffers_are_shared_among_token_counts_and_results_are_not():
     identity = tvm.runtime.tensor(np.eye(1024, dtype=np.float32))
     inputs = [np.full((count, 1024), count, np.float32) for count in range(1, 65)]
     results = [machine["main"](tvm.runtime.tensor(x), identity)[0] for x in inputs]
-    assert sizes == {4096 << bits for bits in range(7)}
+    assert sizes == {(4096 << bits) + result for bits in range(7) for result in (0, 4096)}
     for x, result in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(result.numpy(), x)
 

@@ -4,29 +4,49 @@
 #include "ropewalk/cuda/runtime/scratch.h"
 
 namespace ropewalk::cuda {
+namespace {
+
+// Below this, what cuBLASLt may gain is less than its call costs the host, and it fits no graph.
+constexpr double kLeastVendorClocks = 40000;
+
+// The portable kernel has neither plan.
+struct Choice {
+  linear::FewRowsPlan few;
+  linear::ManyRowsPlan many;
+  size_t vendor_bytes = 0;
+};
+
+Choice Choose(const LinearParams& p, int device) {
+  const DeviceProperties& gpu = PropertiesOf(device);
+  const bool many_rows = p.num_rows > kMaxInvariantRows;
+  if (p.dtype == DType::kFloat32 || !gpu.has_wgmma)
+    return {.vendor_bytes = many_rows ? linear::VendorBytes(p) : 0};
+  const linear::FewRowsPlan few = linear::PlanFewRows(p, gpu.multiprocessors);
+  if (!many_rows) return {few};
+  linear::ManyRowsPlan many = linear::PlanManyRows(p, gpu.multiprocessors);
+  if (few.clocks < many.clocks) many = {.clocks = few.clocks};
+  // Where they save no pass, our tiles beat cuBLASLt's only as one wave of large ones, by PDL.
+  const bool saves_pass = p.num_projections > 1 || p.activation != Activation::kNone;
+  const bool loses = (!saves_pass && many.width && (many.rows < 128 || many.waves > 1)) ||
+                     linear::VendorClocks(p, gpu.multiprocessors) < many.clocks;
+  return {few, many, loses && many.clocks > kLeastVendorClocks ? linear::VendorBytes(p) : 0};
+}
+
+}  // namespace
+
+bool FitsGraph(const LinearParams& params, Stream stream) {
+  return Choose(params, stream.device).vendor_bytes == 0;
+}
 
 void Run(const LinearParams& params, Stream stream) {
   const DeviceScope scope(stream.device);
-  const bool hopper = params.dtype != DType::kFloat32 && PropertiesOf(stream.device).has_wgmma;
-  bool tries_vendor = params.num_rows > kMaxInvariantRows;
-  linear::ManyRowsPlan plan;
-  if (hopper && tries_vendor) {
-    const int multiprocessors = PropertiesOf(stream.device).multiprocessors;
-    const double split_k = linear::FewRowsClocks(params, multiprocessors);
-    plan = linear::PlanManyRows(params, multiprocessors);
-    if (split_k < plan.clocks) plan = {.clocks = split_k};
-    // Where they save no pass, our tiles beat cuBLASLt's only as one wave of large ones, by PDL.
-    const bool saves_pass = params.num_projections > 1 || params.activation != Activation::kNone;
-    const bool loses = !saves_pass && plan.width && (plan.rows < 128 || plan.waves > 1);
-    tries_vendor = loses || linear::VendorClocks(params, multiprocessors) < plan.clocks;
-  }
+  const auto [few, many, vendor_bytes] = Choose(params, stream.device);
   const auto own = [&](const LinearParams& p) {
-    if (plan.width) return linear::LaunchManyRows(p, plan, stream);
-    hopper ? linear::LaunchFewRows(p, stream) : linear::LaunchPortable(p, stream);
+    if (many.width) return linear::LaunchManyRows(p, many, stream);
+    few.rows ? linear::LaunchFewRows(p, few, stream) : linear::LaunchPortable(p, stream);
   };
   const bool norms_apart =
-      params.norm.kind != NormKind::kNone && !(hopper && linear::FusesNorm(params));
-  const size_t vendor_bytes = tries_vendor ? linear::VendorBytes(params) : 0;
+      params.norm.kind != NormKind::kNone && !(few.rows && linear::FusesNorm(params));
   if (!norms_apart && vendor_bytes == 0) return own(params);
 
   LinearParams p = params;

@@ -4,7 +4,7 @@
 // one. One producer warp loads both by TMA, and two consumer warpgroups multiply 64 weight rows
 // each. Where that gives too few blocks, a cluster shares a tile by split-K and reduces through
 // distributed shared memory. The splits depend on the weights' shape alone, so a row has the same
-// bits in any batch.
+// bits in any batch. With enough rows to fill the GPU, one block takes them in series.
 //
 // PDL keeps memory busy between layers. A block has a multiprocessor to itself and triggers the
 // next kernel shortly before its end. That kernel's blocks start on the idle multiprocessors, and
@@ -31,6 +31,8 @@ constexpr int kMaxSplits = 4;
 constexpr int kHalfBytes = kHalf * kPanelWidth;
 constexpr int kSumsStride = 2 * kHalf + 4;  // floats; the padding avoids bank conflicts
 constexpr int kMaxNormRows = 2;
+// The rows of the tiles that can take splits in series.
+constexpr int kLeastSerialRows = 16, kMostSerialRows = 64;
 // A deeper pipeline gains nothing. The GPU would stack blocks of half this size in pairs, and leave
 // other multiprocessors idle.
 constexpr int kSharedBytes = 180 * 1024;
@@ -42,6 +44,7 @@ struct Job {
   LinearParams params;
   int splits;
   int split_steps;  // stages' worth of input features
+  int sum_steps;    // that are summed apart; fewer where the block has several splits in series
   int stages;
   int normed_start, signals_start;  // in shared memory
   int pace;                         // clocks between early loads
@@ -204,12 +207,28 @@ class Block {
     ptx::SyncNamed(1, kConsumerThreads);
   }
 
-  __device__ __forceinline__ void Multiply(float (&sums)[kRows / 2]) const {
+  __device__ __forceinline__ void Multiply(float (&total)[kRows / 2]) const {
+    PipelineState state;
+    if constexpr (kRows < kLeastSerialRows || kRows > kMostSerialRows) {
+      MultiplySplit(total, 0, steps_, state);
+    } else {
+      Zero(total);
+#pragma unroll 1
+      for (int step = 0; step < steps_; step += job_.sum_steps) {
+        float sums[kRows / 2];
+        MultiplySplit(sums, step, min(step + job_.sum_steps, steps_), state);
+#pragma unroll
+        for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void MultiplySplit(float (&sums)[kRows / 2], int begin, int end,
+                                                PipelineState& state) const {
     const uint32_t half = Warp() / 4 * kHalfBytes;
     Zero(sums);
-    PipelineState state;
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
+    for (int step = begin; step < end; ++step) {
       const PipelineState at = state.Advance(job_.stages);
       const uint32_t stage = base_ + at.stage * kStageBytes;
       signals_.pipeline.WaitUntilFull(at);
@@ -252,28 +271,27 @@ __global__ void __launch_bounds__(kThreads, Block::kSumsBytes < 16384 ? 2 : 1)
   }
 }
 
-// Clusters of over two blocks cannot use every multiprocessor, and 96 blocks saturate memory. These
-// are constants, so that the bits do not depend on the GPU's size.
-int Splits(const LinearParams& p) {
-  using Tile = OutputTile<kHalf, kMaxInvariantRows>;
-  const int64_t tiles = int64_t{Tile::Count(p)} * Tile::RowTiles(p);
-  // Many rows are bound by the tensor cores instead.
-  const int64_t fitting =
-      p.num_rows > kMaxInvariantRows && tiles <= 64 ? Max<int64_t>(2, 96 / tiles) : 96 / tiles;
-  return Clamp<int>(fitting, 1, Clamp(p.in_features / (2 * kDepth), 1, kMaxSplits));
+int FeatureTiles(const LinearParams& p) { return OutputTile<kHalf, 8>::Count(p); }
+
+int MostSplits(const LinearParams& p) { return Clamp(p.in_features / (2 * kDepth), 1, kMaxSplits); }
+
+// 96 blocks saturate memory. It is a constant, so that the bits do not depend on the GPU's size.
+int InvariantSplits(const LinearParams& p) { return Clamp(96 / FeatureTiles(p), 1, MostSplits(p)); }
+
+int SplitSteps(const LinearParams& p, int splits) {
+  return CeilDiv(p.in_features, kDepth * splits);
 }
 
-int SplitSteps(const LinearParams& p) { return CeilDiv(p.in_features, kDepth * Splits(p)); }
-
 int64_t NormedBytes(const LinearParams& p) {
-  return int64_t{p.num_rows} * SplitSteps(p) * kPanelWidth;
+  return int64_t{p.num_rows} * SplitSteps(p, InvariantSplits(p)) * kPanelWidth;
 }
 
 template <class T, int kRows, bool kNorms = false>
-void LaunchRows(const LinearParams& p, Stream stream) {
+void LaunchRows(const LinearParams& p, int splits, Stream stream) {
   using Instance = Block<T, kRows, kNorms>;
   using Tile = Instance::Tile;
-  Job job{.params = p, .splits = Splits(p), .split_steps = SplitSteps(p)};
+  Job job{.params = p, .splits = splits, .split_steps = SplitSteps(p, splits)};
+  job.sum_steps = SplitSteps(p, p.num_rows <= kMaxInvariantRows ? InvariantSplits(p) : splits);
   for (int i = 0; i < p.num_projections; ++i)
     job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
                                     p.in_features, kHalf);
@@ -291,13 +309,13 @@ void LaunchRows(const LinearParams& p, Stream stream) {
 }
 
 template <class T>
-void LaunchTyped(const LinearParams& p, Stream stream) {
-  if (p.norm.kind != NormKind::kNone) return LaunchRows<T, 8, true>(p, stream);
-  if (p.num_rows <= 8) return LaunchRows<T, 8>(p, stream);
-  if (p.num_rows <= 16) return LaunchRows<T, 16>(p, stream);
-  if (p.num_rows <= 32) return LaunchRows<T, 32>(p, stream);
-  if (p.num_rows <= 64) return LaunchRows<T, 64>(p, stream);
-  LaunchRows<T, 128>(p, stream);
+void LaunchTyped(const LinearParams& p, const FewRowsPlan& plan, Stream stream) {
+  if (p.norm.kind != NormKind::kNone) return LaunchRows<T, 8, true>(p, plan.splits, stream);
+  if (p.num_rows <= 8) return LaunchRows<T, 8>(p, plan.splits, stream);
+  if (plan.rows == 16) return LaunchRows<T, 16>(p, plan.splits, stream);
+  if (plan.rows == 32) return LaunchRows<T, 32>(p, plan.splits, stream);
+  if (plan.rows == 64) return LaunchRows<T, 64>(p, plan.splits, stream);
+  LaunchRows<T, 128>(p, plan.splits, stream);
 }
 
 }  // namespace
@@ -308,15 +326,30 @@ bool FusesNorm(const LinearParams& p) {
          HasWholeVectors(p.norm, p.in_features, p.dtype);
 }
 
-double FewRowsClocks(const LinearParams& p, int multiprocessors) {
-  using Tile = OutputTile<kHalf, kMaxInvariantRows>;
-  const double waves =
-      std::ceil(1.0 * Tile::Count(p) * Tile::RowTiles(p) * Splits(p) / multiprocessors);
-  return waves * (760.0 * SplitSteps(p) + 7000);
+// Small weights give few blocks, and then shorter tiles of rows use more of the GPU.
+FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors) {
+  const bool invariant = p.num_rows <= kMaxInvariantRows;
+  FewRowsPlan plan;
+  for (int splits = 1; splits <= MostSplits(p); ++splits) {
+    const bool serial = invariant && splits != InvariantSplits(p);
+    if (serial && (splits > 1 || p.num_rows <= kLeastSerialRows)) continue;
+    // Clusters of over two blocks cannot use every multiprocessor.
+    const int room = splits > 2 ? multiprocessors * 7 / 8 : multiprocessors;
+    const double steps = SplitSteps(p, splits);
+    for (int rows = 16; rows <= (serial ? kMostSerialRows : kMaxInvariantRows); rows *= 2) {
+      const double blocks = 1.0 * FeatureTiles(p) * CeilDiv(p.num_rows, rows) * splits;
+      const double ending = 960 + 20 * rows + (splits > 1 ? 460 + 22 * rows : 0);
+      const double clocks = std::ceil(blocks / room) * (steps * (250 + 2 * rows) + ending) +
+                            230 * steps * blocks / multiprocessors;
+      if (clocks < plan.clocks) plan = {rows, splits, clocks};
+    }
+  }
+  return plan;
 }
 
-void LaunchFewRows(const LinearParams& p, Stream stream) {
-  p.dtype == DType::kFloat16 ? LaunchTyped<half>(p, stream) : LaunchTyped<nv_bfloat16>(p, stream);
+void LaunchFewRows(const LinearParams& p, const FewRowsPlan& plan, Stream stream) {
+  p.dtype == DType::kFloat16 ? LaunchTyped<half>(p, plan, stream)
+                             : LaunchTyped<nv_bfloat16>(p, plan, stream);
 }
 
 }  // namespace ropewalk::cuda::linear

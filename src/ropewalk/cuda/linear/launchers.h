@@ -7,13 +7,17 @@
 
 namespace ropewalk::cuda::linear {
 
-// Estimates of time choose among the ways for many rows on Hopper. They are fitted to an H100.
+// Estimates of time choose among the ways on Hopper. They are fitted to an H100 and an H200.
 inline constexpr double kProductsPerClock = 2048;  // of a multiprocessor
 
 // Hopper, for 16-bit types. It takes a norm only where FusesNorm says so.
 bool FusesNorm(const LinearParams& p);
-double FewRowsClocks(const LinearParams& p, int multiprocessors);
-void LaunchFewRows(const LinearParams& p, Stream stream);
+struct FewRowsPlan {
+  int rows = 0, splits = 0;  // a tile's rows of x, and the blocks that share it by split-K
+  double clocks = INFINITY;
+};
+FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors);
+void LaunchFewRows(const LinearParams& p, const FewRowsPlan& plan, Stream stream);
 
 // Hopper, for 16-bit types, without a norm.
 struct ManyRowsPlan {

@@ -94,6 +94,8 @@ bool IsBatchInvariant() {
   return invariant;
 }
 
+bool UsesGraphs() { return Setting("ROPEWALK_CUDA_GRAPHS", {"1", "0"}) == "1"; }
+
 bool GraphsShareScratch() {
   static const bool shared = Setting("ROPEWALK_GRAPH_SCRATCH", {"own", "shared"}) == "shared";
   return shared;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ropewalk/cuda/runtime/capture.h"
+#include "ropewalk/cuda/runtime/graph.h"
 
 namespace ropewalk::cuda {
 namespace {
@@ -70,6 +71,9 @@ void Kernel::Launch(int blocks, const void* arguments, bool pdl, int cluster_siz
       Handle(stream_), attributes,     count};
   void* list[] = {const_cast<void*>(arguments)};
   Check(cudaLaunchKernelExC(&config, function_, list), "launch a kernel");
+  RecordLaunch({const_cast<void*>(function_), config.gridDim, config.blockDim,
+                static_cast<unsigned>(shared_bytes_), list},
+               pdl && built_for_hopper_, cluster_size);
 }
 
 }  // namespace ropewalk::cuda

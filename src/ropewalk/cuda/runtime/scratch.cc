@@ -28,8 +28,9 @@ struct Owner {
 struct ScratchBlock {
   Owner owner;
   ScratchHeader* memory = nullptr;
+  uint64_t id = 0;
   ScratchSizes sizes;
-  std::mutex launching;
+  std::recursive_mutex launching;
   std::atomic<int> holders = 0;
   std::atomic<bool> abandoned = false;  // its graph is gone
   cudaGraphNode_t last_node = nullptr;  // of the graph, that uses it
@@ -50,6 +51,7 @@ constexpr int kMaxKeptBlocks = 3;  // on a device
 
 struct Pool {
   std::mutex mutex;
+  uint64_t allocations = 0;
   std::list<ScratchBlock> blocks;   // the latest used comes first
   std::list<ScratchBlock> lenders;  // at which graphs take turns; the latest made comes first
 };
@@ -77,6 +79,7 @@ void Grow(ScratchBlock& block, ScratchSizes needed, Stream stream) {
   });
   if (block.memory) Free(block.memory, block.sizes.WithHeader(), stream);
   block.memory = static_cast<ScratchHeader*>(memory);
+  block.id = ++ThePool().allocations;
   block.sizes = sizes;
 }
 
@@ -220,6 +223,8 @@ Scratch::~Scratch() {
 }
 
 ScratchHeader* Scratch::header() const { return block_->memory; }
+
+uint64_t Scratch::id() const { return block_->id; }
 
 void* Scratch::workspace() const {
   return static_cast<char*>(partial_buffers()) + block_->sizes.partial_buffers;

@@ -45,6 +45,8 @@ class Scratch {
   ScratchHeader* header() const;
   void* partial_buffers() const { return header() + 1; }
   void* workspace() const;
+  // Of the allocation. Unlike its address, it never comes back.
+  uint64_t id() const;
 
  private:
   const Stream stream_;
