@@ -88,6 +88,7 @@ add_both("cap50", soft_cap=50.0, sm_scale=1.0, dim=256, dtype="bfloat16")
 add_both("cap50-float16", soft_cap=50.0, sm_scale=1.0, dim=256, dtype="float16")
 add_both("huge-cap-float16", soft_cap=1e9, dtype="float16")
 add_both("huge-cap-float32", soft_cap=1e9, dtype="float32")
+add("mixed-largest-cap", MIXED, soft_cap=3.4e38)
 add_both("cap1", soft_cap=1.0, dim=128)
 add_both("sinks", sinks=True, heads=(16, 2))
 add("mixed-sinks-ragged", MIXED, sinks=True, layout="ragged", dim=128)
@@ -207,6 +208,16 @@ add("splits-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads
 # More work than a persistent grid has blocks, and more sequences than a block has threads.
 add("decode-many", [(1, 1 + 37 * i % 700) for i in range(150)], heads=(8, 4))
 add("prefill-many", [(33 + 7 * i, 40 + 11 * i) for i in range(24)], heads=(8, 8))
+# On Hopper a block then meets tiles with rows for both warpgroups, for one, and in a pair for none.
+UNEVEN_TILES = [(rows, rows + 37 * i) for i, rows in enumerate((40, 100, 150, 64, 129, 257) * 3)]
+for name, settings in {
+    "pairs": {"dim": 128, "heads": (64, 8)},
+    "fp8": {"dim": 128, "dtype": "bfloat16", "fp8": True},
+    "e5m2-dim256": {"dim": 256, "dtype": "bfloat16", "fp8": True, "fp8_type": E5M2},
+    "page1-cap": {"dim": 80, "page_size": 1, "soft_cap": 5.0},
+    "bias": {"bias": "q"},
+}.items():
+    add(f"prefill-uneven-{name}", UNEVEN_TILES, **{"heads": (8, 8), **settings})
 add("mixed-many", [((1, 0, 2, 1, 40)[i % 5], i % 53) for i in range(2100)], heads=(2, 1), dim=32)
 
 # Small enough for compute-sanitizer, and between them they reach every kernel.
@@ -236,6 +247,8 @@ for name, settings in {
 add("tiny-decode", ((1, 600), (1, 19)), TINY_CASES, heads=(4, 1), dim=128)
 add("tiny-decode-mla16", ((1, 300), (1, 19)), TINY_CASES, heads=(16, 1), **MLA)
 add("tiny-prompts", ((150, 150), (40, 40)), TINY_CASES, heads=(2, 1), dim=128, layout="ragged")
+add("tiny-prompts-many", ((40, 40), (100, 130)) * 6, TINY_CASES, heads=(8, 8))
+add("tiny-prompts-many-fp8", ((40, 40), (100, 130)) * 6, TINY_CASES, heads=(8, 8), fp8=True)
 add("tiny-splits", ((20, 6200),), TINY_CASES, heads=(2, 1))
 add("tiny-splits-serial", ((20, 6200), *((0, 0),) * 20), TINY_CASES, heads=(2, 1))
 add("tiny-splits-fp8", ((20, 1600), (1, 300)), TINY_CASES, heads=(2, 1), fp8=True)

@@ -26,7 +26,8 @@ Scaling::Scaling(const AttentionParams& p, const RowBlock& block) {
   if (p.soft_cap == 0) {
     softmax = {ToPositiveFloat(rest * M_LOG2E)};
   } else {
-    const double cap = __builtin_fabs(p.soft_cap);
+    // A larger cap changes no score either, and its reciprocal would lose bits.
+    const double cap = __builtin_fmin(__builtin_fabs(p.soft_cap), 1e30);
     softmax = {ToPositiveFloat(cap * M_LOG2E), ToPositiveFloat(rest / cap)};
   }
 }

@@ -25,7 +25,10 @@ struct ScoreRule {
 
   static ScoreRule Of(const AttentionParams& p) {
     const float scale = p.sm_scale * p.k_scale;
-    if (p.soft_cap > 0) return {true, scale / p.soft_cap, p.soft_cap, kLog2E};
+    const float cap = Min(p.soft_cap, 1e30f);  // a larger one changes no score either
+    if (cap > 0 && p.bias) return {true, scale / cap, cap, kLog2E};
+    // With nothing to add to a score, the cap can wait for the scale.
+    if (cap > 0) return {true, scale / cap, 1.0f, cap * kLog2E};
     if (scale < 1e-30f || p.bias || p.k_scales) return {true, scale, 0.0f, kLog2E};
     return {false, 1.0f, 0.0f, scale * kLog2E};
   }

@@ -191,13 +191,24 @@ class KvLoader {
     const char* head = SlotSource(pages, {}, tiles_.kv_head, kElementBytes);
     const uint64_t page_bytes = p_.table.paged ? kElementBytes * pages.page_stride : 0,
                    slot_bytes = kElementBytes * pages.slot_stride;
+    const auto source_of = [&](Slot slot) {
+      const uint32_t page = PageOfId(p_.table, slot.page), index = slot.index;
+      return head + page * page_bytes + index * slot_bytes;
+    };
+    if (box_rows_ == 0 && !narrow && tiles_.loaded.begin <= key_ &&
+        key_ + kKeys <= tiles_.loaded.end) {
+#pragma unroll 1
+      for (int first = 0; first < kKeys; first += 32)
+        GatherRows<32, kChunkBytes, true>(tile.From(first), source_of(rows_.Next()),
+                                          kElementBytes * dim);
+      return;
+    }
 #pragma unroll 1
     for (int first = 0; first < kKeys; first += 32) {
       const unsigned wanted =
           __ballot_sync(kAllLanes, OfTile(gathered_) >> (first + Lane() >> shift_) & 1);
       const Slot slot = rows_.Next();
-      const uint32_t page = PageOfId(p_.table, slot.page), index = slot.index;
-      const char* source = slot.index < 0 ? nullptr : head + page * page_bytes + index * slot_bytes;
+      const char* source = slot.index < 0 ? nullptr : source_of(slot);
       if (!narrow) {
         GatherRows<32>(tile.From(first), source, kElementBytes * dim, wanted);
       } else {

@@ -16,7 +16,7 @@ inline constexpr float kMasked = -INFINITY;
 
 // Turns dot products into scores, where the rule is `shaped`. The hardware's tanh is right to 16
 // bits, which is too few where T, the type of q, is float.
-template <class T, int kCount>
+template <class T, bool kMayBias = true, int kCount>
 __device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head,
                                             float (&dots)[kCount]) {
   const ScoreRule& rule = job.scores;
@@ -29,7 +29,11 @@ __device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const float x = __fmul_rn(dots[i], factor);
-    dots[i] = __fmul_rn(rule.cap, std::is_same_v<T, float> ? tanhf(x) : ptx::Tanh(x));
+    dots[i] = std::is_same_v<T, float> ? tanhf(x) : ptx::Tanh(x);
+  }
+  if (kMayBias && rule.cap != 1.0f) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(rule.cap, dots[i]);
   }
 }
 

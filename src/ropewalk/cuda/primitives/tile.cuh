@@ -42,14 +42,15 @@ __device__ __forceinline__ T* FromLane(T* pointer, int lane) {
 
 // Starts copying kCount rows into the tile, from row `first` on, a multiple of kCount. Lane i gives
 // the source of row i, or null. What a source does not fill becomes zero, since unused memory may
-// hold NaN. Bit i of `wanted` stands for the 8 rows from row i on.
+// hold NaN. Bit i of `wanted` stands for the 8 rows from row i on. kAllRows promises that all are
+// wanted, and have a source.
 //
 // A lone warp takes about five clocks for each instruction, so here they all count.
-template <int kCount, int kCopyBytes = kChunkBytes, class Tile>
+template <int kCount, int kCopyBytes = kChunkBytes, bool kAllRows = false, class Tile>
 __device__ __forceinline__ void GatherRows(Tile tile, const char* source, int source_bytes,
                                            unsigned wanted = ~0u, int first = 0) {
   const int row = first + Lane() / 8, column = Lane() % 8 * kChunkBytes;
-  const unsigned present = __ballot_sync(kAllLanes, source != nullptr) >> row;
+  const unsigned present = kAllRows ? ~0u : __ballot_sync(kAllLanes, source != nullptr) >> row;
   const uint32_t targets[2] = {tile.Chunk(row, Lane() % 8), tile.Chunk(row + 4, Lane() % 8)};
   const char* sources[kCount / 4];
 #pragma unroll
@@ -64,7 +65,8 @@ __device__ __forceinline__ void GatherRows(Tile tile, const char* source, int so
         const unsigned filled = column + byte < source_bytes ? present : 0;
         ptx::CopyAsync<kCopyBytes>(
             targets[i / 4 % 2] + Tile::RowOffset(i / 8 * 8) + panel * tile.kPanelBytes + part,
-            sources[i / 4] + byte, filled & 1u << i, wanted >> first & 1u << i / 8 * 8);
+            sources[i / 4] + byte, kAllRows ? filled : filled & 1u << i,
+            kAllRows || wanted >> first & 1u << i / 8 * 8);
       }
     }
   }
@@ -81,7 +83,8 @@ __device__ __forceinline__ auto Fp8TileIn(Tile<kRows, kRowBytes, kBand> tile) {
 template <class T, class Tile>
 __device__ __forceinline__ void WidenRows(Tile tile, const Fp8Format& format, int begin, int end) {
   constexpr int kFours = Tile::kPanels > 2 ? 2 : 4;  // of rows at a time
-  const int row = Lane() / 8, chunk = Lane() % 8;
+  // Each half of the warp reads two rows that lie four apart, and so in other banks.
+  const int row = Lane() / 8 % 2 * 4 + Lane() / 16, chunk = Lane() % 8;
   WithWidener<T>(format, [&](auto widen) {
 #pragma unroll 1
     for (int first = begin; first < end; first += 4 * kFours) {
@@ -90,7 +93,7 @@ __device__ __forceinline__ void WidenRows(Tile tile, const Fp8Format& format, in
 #pragma unroll
         for (int i = 0; i < kFours * Tile::kPanels; ++i) {
           const int four = i / Tile::kPanels, panel = i % Tile::kPanels;
-          visit(bytes[four][panel], first + four / 2 * 8, four % 2 * 4 + row, 8 * panel + chunk);
+          visit(bytes[four][panel], first + four / 2 * 8, four % 2 * 2 + row, 8 * panel + chunk);
         }
       };
       for_each([&](uint2& eight, int from, int row, int chunk) {

@@ -160,7 +160,7 @@ class SegmentConsumer {
       if (block >= blocks) break;
       float (&s)[kScores] = scores[block];
       if (job_.scores.shaped) {
-        ShapeScores<T>(job_, segment_.kv_head, s);
+        ShapeScores<T, kMayBias>(job_, segment_.kv_head, s);
         if (kMayBias && p_.bias) {
 #pragma unroll
           for (int i = 0; i < kScores; ++i)

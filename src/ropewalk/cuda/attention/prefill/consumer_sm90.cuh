@@ -21,9 +21,49 @@ class HopperConsumer {
         base_(DescriptorBase(ptx::SharedAddress(&shared))) {}
 
   __device__ __forceinline__ void Run() {
-    const WorkTile* work = &shared_.work_tiles.Read(count_);
-    if (work->key_tiles == 0) return;
     if (Group() == 1) PingPongArrive();
+#pragma unroll 1
+    for (;;) {
+      const WorkTile& work = shared_.work_tiles.Read(count_);
+      if (__all_sync(kAllLanes, work.key_tiles == 0)) break;
+      if (Likely(HasRows(work))) {
+        AttendFrom(&work);
+      } else {
+        Skip(work);
+      }
+    }
+    if (Group() == 0) PingPongWait();
+    ptx::TmaStoreWaitRead();
+  }
+
+ private:
+  static constexpr int kKeys = Layout::kKeys;
+  using Value = Layout::template Value<T>;
+
+  __device__ __forceinline__ bool HasRows(const WorkTile& work) const {
+    return __all_sync(kAllLanes,
+                      work.key_tiles > 0 && work.first_row + 64 * Group() < work.end_row);
+  }
+
+  // Leaves the tensor cores to the other warpgroup.
+  __device__ __forceinline__ void Skip(const WorkTile& work) {
+    shared_.queries.WaitUntilFull(QueryState());
+#pragma unroll 1
+    for (int left = __shfl_sync(kAllLanes, work.key_tiles, 0); left > 0; --left, ++use_) {
+      PingPongWait();
+      PingPongArrive();
+      shared_.keys.WaitUntilFull(KvState(use_));
+      shared_.keys.ReleaseToCluster(KvState(use_), cluster_size_);
+      shared_.values.WaitUntilFull(KvState(use_));
+      shared_.values.ReleaseToCluster(KvState(use_), cluster_size_);
+    }
+    shared_.queries.Release(QueryState());
+    ++count_;
+  }
+
+  // Up to the next work tile that has no rows for this warpgroup.
+  __device__ __forceinline__ void AttendFrom(const WorkTile* work) {
+    first_use_ = use_;
     const WorkTile* previous = nullptr;
     RowSoftmax finished;
     Zero(out_);
@@ -36,7 +76,7 @@ class HopperConsumer {
       FenceGathers(true);
       PingPongWait();
       StartScores();
-      if (use_ > 0) {
+      if (use_ > first_use_) {
         StartOutput();
       } else {  // an empty group, so that the wait below holds
         ptx::WgmmaFence();
@@ -50,7 +90,7 @@ class HopperConsumer {
         const float2 factors = softmax_.Take(scores_, job_.scores.scale_log2);
         ptx::FenceRegisters(scores_);
         FinishOutput(begins_split && previous);
-        PackWeights<T>(weights_, scores_);
+        PackWeights<Value>(weights_, scores_);
         ptx::FenceRegisters(weights_);
         if (!begins_split) {
           Rescale(out_, factors);
@@ -66,20 +106,15 @@ class HopperConsumer {
       finished = softmax_;
       if (!ends_work_) continue;
       work = &shared_.work_tiles.Read(++count_);
-      if (work->key_tiles == 0) break;
+      if (!HasRows(*work)) break;
     }
     FenceGathers(false);
-    PingPongWait();
     StartOutput();
-    if (Group() == 0) PingPongArrive();
     ptx::WgmmaWait<0>();
     ptx::FenceRegisters(out_);
+    shared_.values.ReleaseToCluster(KvState(use_ - 1), cluster_size_);
     Finish(*previous, true, finished);
-    ptx::TmaStoreWaitRead();
   }
-
- private:
-  static constexpr int kKeys = Layout::kKeys;
 
   __device__ __forceinline__ PipelineState QueryState() const { return shared_.queries.At(count_); }
   __device__ __forceinline__ PipelineState KvState(uint32_t use) const {
@@ -108,7 +143,7 @@ class HopperConsumer {
   __device__ __forceinline__ void FenceGathers(bool with_keys) {
     if (!Layout::ConsumersFence(launch_)) return;
     if (with_keys) shared_.keys.WaitUntilFull(KvState(use_));
-    if (use_ > 0) shared_.values.WaitUntilFull(KvState(use_ - 1));
+    if (use_ > first_use_) shared_.values.WaitUntilFull(KvState(use_ - 1));
     ptx::FenceAsyncProxy();
   }
 
@@ -123,7 +158,7 @@ class HopperConsumer {
 
   __device__ __forceinline__ void StartOutput() {
     shared_.values.WaitUntilFull(KvState(use_ - 1));
-    prefill::StartOutput<T>(
+    prefill::StartOutput<Value>(
         out_, weights_, typename Layout::ValueTile{base_ + Layout::ValueOffset(KvState(use_ - 1))},
         has_output_);
   }
@@ -142,7 +177,7 @@ class HopperConsumer {
     RowSoftmax::TileSums tile_sums = softmax_.Attempt(job_.scores.scale_log2);
     const auto weigh_pair = [&](int i) {
       const float low = tile_sums.Weigh(scores_[2 * i], 2 * i);
-      return Pack<T>(low, tile_sums.Weigh(scores_[2 * i + 1], 2 * i + 1));
+      return Pack<Value>(low, tile_sums.Weigh(scores_[2 * i + 1], 2 * i + 1));
     };
     uint32_t early[kEarly][4];
 #pragma unroll
@@ -211,11 +246,12 @@ class HopperConsumer {
   const uint32_t base_;
   uint32_t count_ = 0;  // work tiles
   uint32_t use_ = 0;    // tiles
+  uint32_t first_use_;  // since the pipeline was last drained
   int key_, end_key_;   // of the split
   bool ends_work_;
   bool has_output_ = false;  // for the split that `weights_` belong to
   bool has_total_ = false;   // of earlier splits, in the block's partials
-  RowMask<T, kKeys, Layout::kMayBias, Layout::kOnlyPrefill> mask_;
+  RowMask<T, kKeys, Layout::kMayBias, Layout::kOnlyPrefill, Layout::kBare> mask_;
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];

@@ -21,15 +21,13 @@
 
 namespace ropewalk::cuda::prefill {
 
-// Whether the batch is all prefill, with plain scores and masks, and TMA can load it. Unless the
-// host knows, it waits for the inputs and looks. For a whole warp.
+// Whether the short copy can serve the batch. Unless the host knows that it is all prefill, this
+// waits for the inputs and looks. For a whole warp.
 template <class Layout>
 __device__ __forceinline__ bool HasOnlyPrefill(const PrefillJob& launch) {
   const AttentionJob& job = launch.job;
   const AttentionParams& p = job.params;
-  if (!IsPlain(p.mask) || p.mask.tree_indptr || job.scores.shaped || p.table.sink_tokens ||
-      !launch.pages.k.box_rows || !launch.q.box_rows)
-    return false;
+  if (!launch.fits_prefill_copy) return false;
   if (Layout::StartsEarly(job)) return true;
   if (!p.constant_indices) AwaitInputs();
   bool decodes = false;
@@ -84,7 +82,7 @@ __device__ __forceinline__ void TakeRole(const PrefillJob& launch, Layout& share
     if constexpr (Layout::kHopper) ptx::ShrinkRegisters<88>();
     if (Likely(warp == 0)) {
       if (decodes) AwaitInputs();
-      ScheduleTiles(launch, shared);
+      ScheduleTiles<T>(launch, shared);
     } else if (Likely(warp >= 2)) {
       if constexpr (!Layout::kOnlyPrefill) {
         if (decodes && warp - 2 < workers)

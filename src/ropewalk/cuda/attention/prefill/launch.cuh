@@ -11,6 +11,12 @@
 
 namespace ropewalk::cuda::prefill {
 
+inline bool NeedsExtras(const AttentionJob& job) {
+  const PageTable& table = job.params.table;
+  return job.params.mask.tree_indptr || job.scores.shaped || table.sink_tokens ||
+         (!table.IsOnePageEach() && table.page_size % 8 != 0);
+}
+
 template <DType kType, int kDim, int kFeatures>
 void Launch(const AttentionJob& job, Stream stream) {
   using Layout = PrefillLayout<kDim, kFeatures>;
@@ -19,15 +25,28 @@ void Launch(const AttentionJob& job, Stream stream) {
   const AttentionParams& p = job.params;
   const DeviceProperties& gpu = PropertiesOf(stream.device);
   const int group = job.group.value;
-  const int tile_rows = group <= Layout::kRows ? Layout::kRows / group * group : Layout::kRows;
+  const int mean_rows = p.num_tokens * group / p.num_sequences;
+  const auto whole_tokens = [group](int rows) {
+    return group <= rows ? rows / group * group : rows;
+  };
+  const auto waves = [&](int rows, int cluster_size) {
+    return CeilDiv<int64_t>(
+        int64_t{CeilDiv(mean_rows, rows * cluster_size)} * p.num_sequences * p.num_kv_heads,
+        gpu.multiprocessors / cluster_size);
+  };
+  // Where blocks would idle, each takes the rows of one warpgroup, unless KV splits depend on that.
+  const bool spreads = Layout::kHopper && job.split_rule.least_keys == 0 && group <= 64 &&
+                       waves(whole_tokens(64), 1) <= 1;
+  const int tile_rows = whole_tokens(spreads ? 64 : Layout::kRows);
   const KvDescriptors pages = !Layout::kHopper ? KvDescriptors{}
                               : Layout::kWide  ? DescribePages(p, 8, Layout::KeyTile::kPanels)
                                                : DescribePages(p, 64, 1);
   // Two blocks that share their keys halve the reads from L2, unless one is often left without
-  // rows.
-  const int mean_rows = p.num_tokens * group / p.num_sequences;
+  // rows, or that makes one more of a few waves.
   const bool pairs =
-      mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0);
+      !spreads &&
+      (mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0)) &&
+      (waves(tile_rows, 2) == waves(tile_rows, 1) || waves(tile_rows, 1) > 8);
   const int cluster_size = Layout::kMayCluster && kDim > 64 && pairs && pages.k.box_rows ? 2 : 1;
   const int layout_start =
       Layout::kHopper ? 0 : (gpu.shared_bytes_per_block - sizeof(Layout)) / 1024 * 1024;
@@ -55,6 +74,9 @@ void Launch(const AttentionJob& job, Stream stream) {
   if (Layout::kHopper && tile_rows % 16 == 0)
     launch.out = DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},
                               p.padding.out_gap, p.v_dim, 16);
+  launch.fits_prefill_copy =
+      IsPlain(p.mask) &&
+      (Layout::kHasExtras || (!NeedsExtras(job) && pages.k.box_rows && launch.q.box_rows));
   kernel.Launch(blocks, &launch, true, cluster_size);
 }
 
@@ -80,7 +102,7 @@ void sm90::Launch(const AttentionJob& job, Stream stream) {
     if constexpr (kDim != 192) {
       if (job.params.bias) return prefill::Launch<kType, kDim, kWgmma | kBias>(job, stream);
       if (IsFp8(job.params.kv_dtype))
-        return prefill::Launch<kType, kDim, kWgmma | kSplits | kFp8Pages>(job, stream);
+        return prefill::Launch<kType, kDim, kWgmma | kSplits | kFp8Pages | kExtras>(job, stream);
     }
   }
   if constexpr (kDim != 192 && kDim != kMaxHeadDim) {
@@ -88,6 +110,10 @@ void sm90::Launch(const AttentionJob& job, Stream stream) {
     const bool few_tokens = p.num_tokens <= int64_t{p.num_sequences} * job.max_decode_tokens;
     if (few_tokens && MostKeys(p.table, p.num_sequences) / p.num_sequences <= job.max_decode_keys)
       return prefill::Launch<kType, kDim, kWgmma | kSplits | kDecodeFirst>(job, stream);
+  }
+  if constexpr (kDim <= kMaxNarrowDim && kDim != 192) {
+    if (prefill::NeedsExtras(job))
+      return prefill::Launch<kType, kDim, kWgmma | kSplits | kExtras>(job, stream);
   }
   if constexpr (kDim <= kMaxNarrowDim) {
     if (job.split_rule.least_keys == 0) return prefill::Launch<kType, kDim, kWgmma>(job, stream);

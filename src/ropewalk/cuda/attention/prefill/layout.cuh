@@ -29,6 +29,7 @@ struct PrefillJob {
   TmaDescriptor q, out;
   KvDescriptors pages, decode_pages;
   AttentionJob job;
+  bool fits_prefill_copy;  // if it has no decode
   SchedulerParams scheduler;
   decode::Plan decode;
   SplitMemory splits;
@@ -48,8 +49,9 @@ enum Features {
   kSplits = 2,
   kBias = 4,
   kFp8Pages = 8,
-  kNoDecode = 16,     // nor anything else that HasOnlyPrefill rules out
+  kNoDecode = 16,     // nor the rare masks, nor without kExtras what that names
   kDecodeFirst = 32,  // the decode consumers' code
+  kExtras = 64,       // in the prefill's copy: trees, shaped scores, and loads that TMA cannot make
 };
 
 template <int kDim, int kFeatures>
@@ -60,11 +62,13 @@ struct PrefillLayout {
   static constexpr bool kFp8 = kFeatures & kFp8Pages;
   static constexpr bool kMayCluster = kHopper && !kFp8;
   static constexpr bool kOnlyPrefill = kFeatures & kNoDecode;
+  static constexpr bool kHasExtras = kFeatures & kExtras;
+  static constexpr bool kBare = kOnlyPrefill && !kHasExtras;
   static constexpr bool kMostlyDecode = kFeatures & kDecodeFirst;
   static constexpr int kTileBytes = (kHopper ? 224 : 96) * 1024;
   static constexpr bool kWide = kDim > kMaxNarrowDim;
   static constexpr bool kMla = kDim > kMaxHeadDim;  // V is the start of K
-  static constexpr bool kHasPrefillCopy = kHopper && !kMayBias && !kFp8 && !kMostlyDecode;
+  static constexpr bool kHasPrefillCopy = kHopper && !kMayBias && !kMostlyDecode;
   using PrefillCopy = PrefillLayout<kDim, kFeatures | kNoDecode>;
   static constexpr int kKeyDim = kDim;
   static constexpr int kValueDim = kTilesOf<kDim>.value_dim;
@@ -76,6 +80,9 @@ struct PrefillLayout {
   static constexpr int kWorkers = kWide ? 1 : kConsumerGroups;
   static constexpr int kQueryStages = kTiles.query_stages;
   static constexpr int kKvStages = kTiles.kv_stages;
+  // The type of V's tiles and of the weights. FP8 widens to fp16 in a quarter of the instructions.
+  template <class T>
+  using Value = std::conditional_t<kHopper && kFp8, half, T>;
   using QueryTile = Tile<kRows, 2 * kKeyDim>;
   // One copy brings a band of wide rows, where each panel would otherwise take its own.
   using KeyTile = Tile<kKeys, 2 * kKeyDim, kWide ? 8 : kKeys>;
@@ -108,7 +115,7 @@ struct PrefillLayout {
 
   // Where every tile is gathered, the producers cannot wait to fence it for `wgmma`.
   __device__ __forceinline__ static bool ConsumersFence(const PrefillJob& launch) {
-    return !kOnlyPrefill && !kWide && !kFp8 && launch.pages.k.box_rows == 0;
+    return !kBare && !kWide && !kFp8 && launch.pages.k.box_rows == 0;
   }
 
   // Prompts through the cache skip the decode workers, and look up their first pages before
@@ -126,11 +133,10 @@ struct PrefillLayout {
       if (kWide) handed.Init(kGroupThreads, kGroupThreads);
     }
     if (warp == 1) queries.Init(32 * kConsumerWarps);
-    const int writers = kFp8 ? 2 * 32 : 1;
     const int readers = kConsumerWarps * (kHopper ? cluster_size : 32);  // warps, or else threads
     // Of a wide head's two warpgroups, only the first reads keys that are not also values.
-    if (warp == 2) keys.Init(kWide && !kMla ? readers / 2 : readers, writers);
-    if (warp == 3) values.Init(readers, writers);
+    if (warp == 2) keys.Init(kWide && !kMla ? readers / 2 : readers, kFp8 ? 3 * 32 : 1);
+    if (warp == 3) values.Init(readers, kFp8 ? 2 * 32 : 1);
     if (kFp8 && warp == 4 && Lane() < 2 * kKvStages) landed[Lane() % 2][Lane() / 2].Init(1);
     if (warp == 7) work_tiles.Init();
     if (warp == 11 && cluster_size > 1) tile_indices.Init();

@@ -9,8 +9,8 @@
 
 namespace ropewalk::cuda {
 
-// kPlain promises a plain mask, no tree, and scores that need no shaping.
-template <class T, int kKeys, bool kMayBias, bool kPlain = false>
+// kPlain promises a plain mask, and kBare also no tree, and scores that need no shaping.
+template <class T, int kKeys, bool kMayBias, bool kPlain = false, bool kBare = false>
 class RowMask {
  public:
   // `row` counts from the work tile's first.
@@ -24,7 +24,7 @@ class RowMask {
       for (int i = 0; i < 2; ++i) ranges_[i] = AnyRowRange(job.params, work.sequence, tokens[i]);
     }
     clear_ = SeenByAllLanes(
-        work.sequence, kPlain ? Span{} : TreeOf(job.params, work.sequence),
+        work.sequence, kBare ? Span{} : TreeOf(job.params, work.sequence),
         {max(ranges_[0].begin, ranges_[1].begin), min(ranges_[0].end, ranges_[1].end)});
   }
 
@@ -35,8 +35,8 @@ class RowMask {
   // Turns dot products into scores.
   __device__ __forceinline__ void Apply(const AttentionJob& job, const WorkTile& work, int row,
                                         int first_key, float (&scores)[kKeys / 2]) const {
-    if (!kPlain && job.scores.shaped) {
-      ShapeScores<T>(job, work.kv_head, scores);
+    if (!kBare && job.scores.shaped) {
+      ShapeScores<T, kMayBias>(job, work.kv_head, scores);
       if (kMayBias && job.params.bias) AddBiases(job, work, row, first_key, scores);
     }
     if (IsClear(first_key)) return;
@@ -46,7 +46,7 @@ class RowMask {
       visible[i] =
           ColumnsBefore(ranges_[i].end - first_key) & ~ColumnsBefore(ranges_[i].begin - first_key);
     }
-    if (!kPlain && job.params.mask.tree_indptr)
+    if (!kBare && job.params.mask.tree_indptr)
       FindVisibleInTree(job, work, row, first_key, visible);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
@@ -78,27 +78,30 @@ class RowMask {
     }
   }
 
-  // The warp looks at 32 keys at a time, for one token and so for all of its heads.
+  // From the first key of the tree on, it decides in place of the rows' ranges.
   __device__ __forceinline__ static void FindVisibleInTree(const AttentionJob& job,
                                                            const WorkTile& work, int row,
                                                            int first_key, uint32_t (&visible)[2]) {
-    const Span tree = TreeOf(job.params, work.sequence);
-    const int tokens[2] = {TokenOf(job, work, row, 0), TokenOf(job, work, row, 1)};
-    const int last_token = __shfl_sync(kAllLanes, tokens[1], 31);
-    const int steps = min(kKeys / 32, CeilDiv(work.sequence.keys.size - first_key, 32));
-    visible[0] = visible[1] = 0;
-#pragma unroll 1
-    for (int token = __shfl_sync(kAllLanes, tokens[0], 0); token <= last_token; ++token) {
-      const KeyRange range = AnyRowRange(job.params, work.sequence, token);
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        const int key = first_key + 32 * step + Lane();
-        const uint32_t seen =
-            __ballot_sync(kAllLanes, Sees(job.params, work.sequence, tree, token, range, key)) >>
-            Lane() % 4 * 2;
-        const uint32_t own = seen & 0x03 | seen >> 6 & 0x0c | seen >> 12 & 0x30 | seen >> 18 & 0xc0;
+    const AttentionParams& p = job.params;
+    const Span tree = TreeOf(p, work.sequence);
+    const int root = work.sequence.keys.size - tree.size - first_key;  // its column
+    if (tree.size == 0 || root >= kKeys) return;
+    TreeRow rows[2];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) visible[i] |= tokens[i] == token ? own << 8 * step : 0;
+    for (int i = 0; i < 2; ++i) {
+      rows[i] = TreeRowOf(p, work.sequence, tree, TokenOf(job, work, Fresh(row), i));
+      visible[i] &= ColumnsBefore(root);
+    }
+#pragma unroll 1
+    for (int eight = max(root, 0) / 8; 8 * eight < min(root + tree.size, kKeys); ++eight) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int node = 8 * eight + Lane() % 4 * 2 + j - root;
+        const int listed = Clamp(node, 0, tree.size - 1);
+        const TreeNode key = NodeAt(p.mask, tree.begin + listed);
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          visible[i] |= uint32_t{node == listed && rows[i].Sees(key)} << (2 * eight + j);
       }
     }
   }

@@ -43,9 +43,9 @@ __device__ __forceinline__ void LoadQueries(const PrefillJob& launch, const Work
 // No box reaches these rows, and stray bits in them would send every tile the long way.
 template <class Tile>
 __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
-  if (first_row == Tile::kRows) return;
+  if (first_row % 64 == 0) return;  // a warpgroup without rows reads none
 #pragma unroll 1
-  for (int i = 8 * first_row + Lane(); i < 8 * Tile::kRows; i += 32) {
+  for (int i = 8 * first_row + Lane(); i < 8 * CeilDiv(first_row, 64) * 64; i += 32) {
     for (int panel = 0; panel < Tile::kPanels; ++panel)
       ptx::Shared<uint4>(tile.Chunk(i / 8, 8 * panel + i % 8)) = {};
   }
@@ -53,15 +53,25 @@ __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
   __syncwarp();
 }
 
-// Widens a share of an FP8 tile. The warp that loads it takes two thirds, and that of Q helps.
-template <class T, bool kValues, bool kHelps, class Layout>
+enum class Widener { kLoader, kQueryWarp, kSchedulerWarp };
+
+// Widens a warp's share of an FP8 tile. Loading keeps a warp half busy, and K may cost twice as
+// much as V. The scheduler's warp takes none of V, which lags behind.
+template <class T, bool kValues, Widener kWho, class Layout>
 __device__ __forceinline__ void Widen(const PrefillJob& launch, Layout& shared, uint32_t use) {
-  constexpr int kOwnRows = Layout::kKeys * 2 / 3 / 16 * 16;
+  using Wide = std::conditional_t<kValues, typename Layout::template Value<T>, T>;
+  constexpr int kEighths[] = {0, kValues ? 3 : 2, kValues ? 8 : 4, 8};
+  constexpr int kBegin = Layout::kKeys * kEighths[static_cast<int>(kWho)] / 128 * 16;
+  constexpr int kEnd = Layout::kKeys * kEighths[static_cast<int>(kWho) + 1] / 128 * 16;
+  constexpr Fp8Format kE4m3 = Fp8Format::Of(DType::kFloat8E4M3, DType::kFloat16);
+  constexpr Fp8Format kE5m2 = Fp8Format::Of(DType::kFloat8E5M2, DType::kFloat16);
+  const Fp8Format format = std::is_same_v<Wide, T>  ? launch.job.fp8
+                           : launch.job.fp8.is_e5m2 ? kE5m2
+                                                    : kE4m3;
   auto& pipeline = kValues ? shared.values : shared.keys;
   const PipelineState at = pipeline.At(use);
   shared.landed[kValues][at.stage].Wait(at.phase);
-  WidenRows<T>(kValues ? shared.Values(at) : shared.Keys(at), launch.job.fp8, kHelps ? kOwnRows : 0,
-               kHelps ? Layout::kKeys : kOwnRows);
+  WidenRows<Wide>(kValues ? shared.Values(at) : shared.Keys(at), format, kBegin, kEnd);
   pipeline.Commit(at);
 }
 
@@ -80,7 +90,7 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
   for (uint32_t count = 0, use = 0;; ++count) {
     const WorkTile& work = shared.work_tiles.Read(count);
     if (work.key_tiles == 0) return;
-    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kZeroFill, kZeroFill || !Layout::kOnlyPrefill> loader(
+    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kZeroFill, kZeroFill || !Layout::kBare> loader(
         launch.job, work, Layout::kHopper ? tensor.box_rows : 0);
     int combine_at = 2 * work.split_tiles;
 #pragma unroll 1
@@ -106,7 +116,7 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
       if (tile < tiles) loader.NextTile();
       if constexpr (Layout::kFp8) {
         if (tile < tiles) loader.Prefetch(tensor);
-        Widen<T, kValues, false>(launch, shared, use);
+        Widen<T, kValues, Widener::kLoader>(launch, shared, use);
       }
       if (!kValues && Layout::kSplitKv && tile == min(combine_at, tiles) &&
           tile > work.split_tiles) {
@@ -128,16 +138,18 @@ __device__ __forceinline__ void ProduceQueries(const PrefillJob& launch, Layout&
     if (count < Layout::kQueryStages && launch.q.box_rows > 0)
       ClearRowsFrom(shared.Queries(at), launch.q.box_rows);
     shared.queries.WaitUntilEmpty(at);
-    LoadQueries<Layout::kHopper, Layout::kOnlyPrefill>(launch, work, shared.Queries(at),
-                                                       shared.queries.full[at.stage]);
+    LoadQueries<Layout::kHopper, Layout::kBare>(launch, work, shared.Queries(at),
+                                                shared.queries.full[at.stage]);
     if constexpr (Layout::kFp8) {
+      using enum Widener;
       // In the order in which the consumers need them, where V lags by a tile on Hopper.
       const int tiles = work.key_tiles;
 #pragma unroll 1
       for (int tile = 0; tile <= tiles; ++tile) {
-        if (tile > 0 && !Layout::kHopper) Widen<T, true, true>(launch, shared, use + tile - 1);
-        if (tile < tiles) Widen<T, false, true>(launch, shared, use + tile);
-        if (tile > 0 && Layout::kHopper) Widen<T, true, true>(launch, shared, use + tile - 1);
+        if (tile > 0 && !Layout::kHopper)
+          Widen<T, true, kQueryWarp>(launch, shared, use + tile - 1);
+        if (tile < tiles) Widen<T, false, kQueryWarp>(launch, shared, use + tile);
+        if (tile > 0 && Layout::kHopper) Widen<T, true, kQueryWarp>(launch, shared, use + tile - 1);
       }
       use += tiles;
     }

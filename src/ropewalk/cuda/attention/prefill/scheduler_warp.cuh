@@ -19,7 +19,7 @@ __device__ __forceinline__ uint32_t BroadcastTileIndex(SharedQueue<uint32_t>& ti
   return tile_indices.Read(use);
 }
 
-template <class Layout>
+template <class T, class Layout>
 __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& shared) {
   // The last cluster sets this bit of the tile index counter, and the GPU starts blocks in order.
   constexpr uint32_t kAllStarted = 1u << 31;
@@ -31,7 +31,7 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
   uint32_t tile_index = scheduler.FirstTileIndex();
   const bool early = Layout::StartsEarly(launch.job);
 #pragma unroll 1
-  for (uint32_t count = 0;;) {
+  for (uint32_t count = 0, use = 0;;) {
     const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
     if (Lane() == 0 && work.key_tiles == 0)
       shared.ending = {scheduler.ParallelUnits(), last_cluster || tile_index >= kAllStarted};
@@ -46,8 +46,12 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
     if (work.key_tiles == 0) break;
     // The next index is fetched as late as its latency allows, so that it goes to the block that
     // really is free first.
-    if (ClusterRank(cluster_size) == 0) shared.work_ending.Wait(count & 1);
-    if (fetches) tile_index = scheduler.FetchTileIndex();
+#pragma unroll 1
+    for (int left = Layout::kFp8 ? work.key_tiles : 1; left > 0; --left) {
+      if (left == 1 && ClusterRank(cluster_size) == 0) shared.work_ending.Wait(count & 1);
+      if (left == 1 && fetches) tile_index = scheduler.FetchTileIndex();
+      if constexpr (Layout::kFp8) Widen<T, false, Widener::kSchedulerWarp>(launch, shared, use++);
+    }
     tile_index = BroadcastTileIndex(shared.tile_indices, count++, tile_index, cluster_size);
   }
   if (fetches) scheduler.Leave();

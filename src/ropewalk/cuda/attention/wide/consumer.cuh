@@ -10,7 +10,7 @@ namespace ropewalk::cuda::prefill {
 
 template <class T, class Layout, bool kLeads>
 class WideConsumer {
-  using Mask = RowMask<T, Layout::kKeys, Layout::kMayBias, Layout::kOnlyPrefill>;
+  using Mask = RowMask<T, Layout::kKeys, Layout::kMayBias, Layout::kOnlyPrefill, Layout::kBare>;
 
  public:
   __device__ __forceinline__ WideConsumer(const PrefillJob& launch, Layout& shared, int warp)
