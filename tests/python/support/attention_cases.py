@@ -209,10 +209,11 @@ add("splits-mla16", ((1, 8192), (1, 8193), (3, 3100), (1, 70), (2, 9000)), heads
 add("decode-many", [(1, 1 + 37 * i % 700) for i in range(150)], heads=(8, 4))
 add("prefill-many", [(33 + 7 * i, 40 + 11 * i) for i in range(24)], heads=(8, 8))
 # On Hopper a block then meets tiles with rows for both warpgroups, for one, and in a pair for none.
-UNEVEN_TILES = [(rows, rows + 37 * i) for i, rows in enumerate((40, 100, 150, 64, 129, 257) * 3)]
+UNEVEN_TILES = [(rows, rows + 37 * i) for i, rows in enumerate((40, 100, 150, 64, 129, 321) * 3)]
 for name, settings in {
     "pairs": {"dim": 128, "heads": (64, 8)},
     "fp8": {"dim": 128, "dtype": "bfloat16", "fp8": True},
+    "fp8-pairs": {"dim": 128, "heads": (64, 8), "fp8": True, "window": 300},
     "e5m2-dim256": {"dim": 256, "dtype": "bfloat16", "fp8": True, "fp8_type": E5M2},
     "page1-cap": {"dim": 80, "page_size": 1, "soft_cap": 5.0},
     "bias": {"bias": "q"},

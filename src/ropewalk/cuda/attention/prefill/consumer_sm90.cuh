@@ -32,7 +32,8 @@ class HopperConsumer {
         Skip(work);
       }
     }
-    if (Group() == 0) PingPongWait();
+    PingPongWait();
+    if (Group() == 0) PingPongArrive();
     ptx::TmaStoreWaitRead();
   }
 

@@ -47,7 +47,7 @@ void Launch(const AttentionJob& job, Stream stream) {
       !spreads &&
       (mean_rows >= 8 * tile_rows || (mean_rows > 0 && mean_rows % (2 * tile_rows) == 0)) &&
       (waves(tile_rows, 2) == waves(tile_rows, 1) || waves(tile_rows, 1) > 8);
-  const int cluster_size = Layout::kMayCluster && kDim > 64 && pairs && pages.k.box_rows ? 2 : 1;
+  const int cluster_size = Layout::kHopper && kDim > 64 && pairs && pages.k.box_rows ? 2 : 1;
   const int layout_start =
       Layout::kHopper ? 0 : (gpu.shared_bytes_per_block - sizeof(Layout)) / 1024 * 1024;
   const int tile_bytes = layout_start + Layout::kTileBytes;
@@ -98,27 +98,28 @@ void sm80::Launch(const AttentionJob& job, Stream stream) {
 template <DType kType, int kDim>
 void sm90::Launch(const AttentionJob& job, Stream stream) {
   using enum prefill::Features;
-  if constexpr (kDim <= kMaxNarrowDim) {
-    if constexpr (kDim != 192) {
-      if (job.params.bias) return prefill::Launch<kType, kDim, kWgmma | kBias>(job, stream);
-      if (IsFp8(job.params.kv_dtype))
-        return prefill::Launch<kType, kDim, kWgmma | kSplits | kFp8Pages | kExtras>(job, stream);
+  const AttentionParams& p = job.params;
+  const bool like_decode =
+      p.num_tokens <= int64_t{p.num_sequences} * job.max_decode_tokens &&
+      MostKeys(p.table, p.num_sequences) / p.num_sequences <= job.max_decode_keys;
+  constexpr int kUsual = kWgmma | kSplits;
+  if constexpr (kDim <= kMaxNarrowDim && kDim != 192) {
+    if (p.bias) return prefill::Launch<kType, kDim, kWgmma | kBias>(job, stream);
+    if (IsFp8(p.kv_dtype)) {
+      if (like_decode)
+        return prefill::Launch<kType, kDim, kUsual | kFp8Pages | kDecodeFirst>(job, stream);
+      return prefill::Launch<kType, kDim, kUsual | kFp8Pages | kExtras>(job, stream);
     }
+    if (!like_decode && prefill::NeedsExtras(job))
+      return prefill::Launch<kType, kDim, kUsual | kExtras>(job, stream);
   }
   if constexpr (kDim != 192 && kDim != kMaxHeadDim) {
-    const AttentionParams& p = job.params;
-    const bool few_tokens = p.num_tokens <= int64_t{p.num_sequences} * job.max_decode_tokens;
-    if (few_tokens && MostKeys(p.table, p.num_sequences) / p.num_sequences <= job.max_decode_keys)
-      return prefill::Launch<kType, kDim, kWgmma | kSplits | kDecodeFirst>(job, stream);
-  }
-  if constexpr (kDim <= kMaxNarrowDim && kDim != 192) {
-    if (prefill::NeedsExtras(job))
-      return prefill::Launch<kType, kDim, kWgmma | kSplits | kExtras>(job, stream);
+    if (like_decode) return prefill::Launch<kType, kDim, kUsual | kDecodeFirst>(job, stream);
   }
   if constexpr (kDim <= kMaxNarrowDim) {
     if (job.split_rule.least_keys == 0) return prefill::Launch<kType, kDim, kWgmma>(job, stream);
   }
-  prefill::Launch<kType, kDim, kWgmma | kSplits | (kDim == kMaxHeadDim ? kBias : 0)>(job, stream);
+  prefill::Launch<kType, kDim, kUsual | (kDim == kMaxHeadDim ? kBias : 0)>(job, stream);
 }
 
 }  // namespace ropewalk::cuda

@@ -60,7 +60,6 @@ struct PrefillLayout {
   static constexpr bool kSplitKv = kFeatures & kSplits;
   static constexpr bool kMayBias = kFeatures & kBias;
   static constexpr bool kFp8 = kFeatures & kFp8Pages;
-  static constexpr bool kMayCluster = kHopper && !kFp8;
   static constexpr bool kOnlyPrefill = kFeatures & kNoDecode;
   static constexpr bool kHasExtras = kFeatures & kExtras;
   static constexpr bool kBare = kOnlyPrefill && !kHasExtras;
@@ -110,7 +109,7 @@ struct PrefillLayout {
   float2 factors[kWide ? kGroupThreads : 1];
 
   __device__ __forceinline__ static int ClusterSize(const PrefillJob& launch) {
-    return kMayCluster ? launch.scheduler.cluster_size : 1;
+    return kHopper ? launch.scheduler.cluster_size : 1;
   }
 
   // Where every tile is gathered, the producers cannot wait to fence it for `wgmma`.

@@ -102,20 +102,20 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
       if (use == 0) shared.tiles_free.Wait(0);
       const PipelineState at = pipeline.At(use);
       const Tile stage{kValues ? shared.Values(at).address : shared.Keys(at).address};
-      ptx::Barrier& full = pipeline.full[at.stage];
+      Loaded target{stage.address};
+      if constexpr (Layout::kFp8) target = Fp8TileIn(stage);
+      ptx::Barrier& full =
+          Layout::kFp8 ? shared.landed[kValues][at.stage] : pipeline.full[at.stage];
       pipeline.WaitUntilEmpty(at);
-      if constexpr (Layout::kFp8) {
-        loader.Load(Fp8TileIn(stage), tensor, pages, dim, shared.landed[kValues][at.stage],
-                    ptx::CacheHint::kEvictNormal);
-      } else if constexpr (Layout::kHopper) {
-        loader.LoadForCluster(stage, tensor, pages, dim, full, cluster_size,
-                              Layout::ConsumersFence(launch));
+      if constexpr (Layout::kHopper) {
+        loader.LoadForCluster(target, tensor, pages, dim, full, cluster_size,
+                              Layout::kFp8 || Layout::ConsumersFence(launch));
       } else {
-        loader.Load(stage, tensor, pages, dim, full, ptx::CacheHint::kEvictNormal);
+        loader.Load(target, tensor, pages, dim, full, ptx::CacheHint::kEvictNormal);
       }
       if (tile < tiles) loader.NextTile();
       if constexpr (Layout::kFp8) {
-        if (tile < tiles) loader.Prefetch(tensor);
+        if (tile < tiles) loader.Prefetch(tensor, cluster_size);
         Widen<T, kValues, Widener::kLoader>(launch, shared, use);
       }
       if (!kValues && Layout::kSplitKv && tile == min(combine_at, tiles) &&
