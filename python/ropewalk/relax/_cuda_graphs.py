@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ._graph import operator_of, with_bindings
+from ._graph import bindings_of, callee_of, operator_of, with_bindings
 
 RUN = "ropewalk.run_as_graph"
 # These give the GPU nothing but our kernels, and refer to no temporary memory on the host.
@@ -34,7 +34,7 @@ def join_calls(
     function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
 ) -> relax.Function:
     """A graph starts only when the host is through its calls, so the first ones are short."""
-    given = [binding for block in function.body.blocks for binding in block.bindings]
+    given = bindings_of(function)
     values = [function.body.body, *(binding.value for binding in given)]
     used = {var for value in values for var in relax.analysis.free_vars(value)}
     bindings: list[relax.Binding] = []
@@ -58,10 +58,6 @@ def join_calls(
         bindings.append(binding)
     end_run()
     return with_bindings(function, bindings)
-
-
-def callee_of(value: Any) -> str | None:
-    return getattr(getattr(value, "op", None), "global_symbol", None)
 
 
 def _is_movable(binding: relax.Binding) -> bool:

@@ -224,6 +224,14 @@ def operator_of(value: Any) -> str | None:
     return value.op.name if is_operator else None
 
 
+def callee_of(value: Any) -> str | None:
+    return getattr(getattr(value, "op", None), "global_symbol", None)
+
+
+def bindings_of(function: relax.Function) -> list[relax.Binding]:
+    return [binding for block in function.body.blocks for binding in block.bindings]
+
+
 def with_bindings(function: relax.Function, bindings: list[relax.Binding]) -> relax.Function:
     """For a function without dataflow blocks."""
     body = relax.SeqExpr([relax.BindingBlock(bindings)], function.body.body)

@@ -6,8 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from ._cuda_graphs import RUN, callee_of, join_calls
-from ._graph import operator_of, with_bindings
+from ._cuda_graphs import RUN, join_calls
+from ._graph import bindings_of, callee_of, operator_of, with_bindings
 
 _VIEWS = ("relax.memory.alloc_tensor", "relax.reshape")
 _MOST_KEPT = 32
@@ -40,7 +40,7 @@ def _unpack_late(
     """Takes each weight from its tuple at its first use. An idle GPU would wait for them all."""
     waiting: dict[relax.Var, relax.Binding] = {}
     bindings: list[relax.Binding] = []
-    for binding in (binding for block in function.body.blocks for binding in block.bindings):
+    for binding in bindings_of(function):
         value = binding.value
         is_item = isinstance(value, relax.TupleGetItem) and isinstance(binding, relax.VarBinding)
         if is_item and isinstance(binding.var.ty, relax.TensorType):
@@ -56,7 +56,7 @@ def _free_in_reverse(
     function: relax.Function, module: tvm.IRModule, context: tvm.transform.PassContext
 ) -> relax.Function:
     """The VM's pool is a stack, so each call then gets the addresses that a CUDA graph knows."""
-    bindings = [binding for block in function.body.blocks for binding in block.bindings]
+    bindings = bindings_of(function)
     frees = [
         relax.VarBinding(relax.Var("_", relax.TupleType([])), relax.op.memory.kill_storage(b.var))
         for b in reversed(bindings)
