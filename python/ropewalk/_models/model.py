@@ -70,16 +70,19 @@ class Model:
     def forward(self, tokens: Any, rows: Iterable[int], raw_cache: Any) -> tvm.runtime.Tensor:
         """The logits of `rows`, on the device, for the step that the cache has begun."""
         if not isinstance(tokens, tvm_ffi.Tensor):
-            tokens = self._tokens(list(tokens))
+            tokens = self._tokens(tokens)
         forward = self._forward_short if tokens.shape[0] <= _SHORT_STEP else self._forward
-        return forward(tokens, self._rows(list(rows)), raw_cache, self.weights)
+        return forward(tokens, self._rows(rows), raw_cache, self.weights)
 
     def step(self, cache: ropewalk.KVCache, pieces: Pieces) -> tvm.runtime.Tensor:
         """Extend each sequence by its piece, and give the logits after each."""
         lengths = list(map(len, pieces.values()))
         rows = itertools.accumulate([lengths[0] - 1, *lengths[1:]])
+        tokens: list[int] = []
+        for piece in pieces.values():
+            tokens.extend(piece)
         with cache.step(list(pieces), lengths):
-            return self.forward(itertools.chain.from_iterable(pieces.values()), rows, cache.raw)
+            return self.forward(tokens, rows, cache.raw)
 
     def decode(self, cache: ropewalk.KVCache, sequences: list[int], tokens: Any) -> Any:
         """`step` for one token each, given as a list or on the device."""

@@ -6,6 +6,7 @@ The memory is kept from step to step, since a GPU is slow to allocate it.
 import ctypes
 import struct
 import time
+from collections.abc import Iterable
 
 import numpy as np
 import tvm
@@ -22,7 +23,8 @@ class Upload:
         self._storage = tvm.runtime.empty((128,), "int32", device)
         self._values: list[int] = []
 
-    def __call__(self, values: list[int]) -> tvm.runtime.Tensor:
+    def __call__(self, numbers: Iterable[int]) -> tvm.runtime.Tensor:
+        values = list(numbers)
         if len(values) != len(self._values):
             if len(values) > self._storage.shape[0]:
                 self._storage = tvm.runtime.empty((2 * len(values),), "int32", self._storage.device)

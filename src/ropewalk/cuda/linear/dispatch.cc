@@ -6,8 +6,11 @@
 namespace ropewalk::cuda {
 namespace {
 
-// Below this, what cuBLASLt may gain is less than its call costs the host, and it fits no graph.
-constexpr double kLeastVendorClocks = 40000;
+// cuBLASLt fits no graph, and without one the host keeps up only with long layers. Wide weights
+// belong to those.
+double LeastVendorClocks(const LinearParams& p) {
+  return Min(p.in_features, p.OutFeatures()) >= 2048 ? 21000 : 40000;
+}
 
 // The portable kernel has neither plan.
 struct Choice {
@@ -25,11 +28,11 @@ Choice Choose(const LinearParams& p, int device) {
   if (!many_rows) return {few};
   linear::ManyRowsPlan many = linear::PlanManyRows(p, gpu.multiprocessors);
   if (few.clocks < many.clocks) many = {.clocks = few.clocks};
-  // Where they save no pass, our tiles beat cuBLASLt's only as one wave of large ones, by PDL.
+  // Where they save no pass, our tiles beat cuBLASLt's only as one wave, by PDL.
   const bool saves_pass = p.num_projections > 1 || p.activation != Activation::kNone;
-  const bool loses = (!saves_pass && many.width && (many.rows < 128 || many.waves > 1)) ||
-                     linear::VendorClocks(p, gpu.multiprocessors) < many.clocks;
-  return {few, many, loses && many.clocks > kLeastVendorClocks ? linear::VendorBytes(p) : 0};
+  const bool loses =
+      (!saves_pass && many.waves > 1) || linear::VendorClocks(p, gpu.multiprocessors) < many.clocks;
+  return {few, many, loses && many.clocks > LeastVendorClocks(p) ? linear::VendorBytes(p) : 0};
 }
 
 }  // namespace

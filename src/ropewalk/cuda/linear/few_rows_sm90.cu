@@ -308,14 +308,20 @@ void LaunchRows(const LinearParams& p, int splits, Stream stream) {
       .Launch(blocks, &job, true, job.splits);
 }
 
+template <class Visit>
+void ForEachTileRows(Visit visit) {
+  [&]<int... kRows> {
+    (visit.template operator()<kRows>(), ...);
+  }.template operator()<16, 32, 64, 80, 96, 112, 128>();
+}
+
 template <class T>
 void LaunchTyped(const LinearParams& p, const FewRowsPlan& plan, Stream stream) {
   if (p.norm.kind != NormKind::kNone) return LaunchRows<T, 8, true>(p, plan.splits, stream);
   if (p.num_rows <= 8) return LaunchRows<T, 8>(p, plan.splits, stream);
-  if (plan.rows == 16) return LaunchRows<T, 16>(p, plan.splits, stream);
-  if (plan.rows == 32) return LaunchRows<T, 32>(p, plan.splits, stream);
-  if (plan.rows == 64) return LaunchRows<T, 64>(p, plan.splits, stream);
-  LaunchRows<T, 128>(p, plan.splits, stream);
+  ForEachTileRows([&]<int kRows> {
+    if (kRows == plan.rows) LaunchRows<T, kRows>(p, plan.splits, stream);
+  });
 }
 
 }  // namespace
@@ -336,13 +342,14 @@ FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors) {
     // Clusters of over two blocks cannot use every multiprocessor.
     const int room = splits > 2 ? multiprocessors * 7 / 8 : multiprocessors;
     const double steps = SplitSteps(p, splits);
-    for (int rows = 16; rows <= (serial ? kMostSerialRows : kMaxInvariantRows); rows *= 2) {
-      const double blocks = 1.0 * FeatureTiles(p) * CeilDiv(p.num_rows, rows) * splits;
-      const double ending = 960 + 20 * rows + (splits > 1 ? 460 + 22 * rows : 0);
-      const double clocks = std::ceil(blocks / room) * (steps * (250 + 2 * rows) + ending) +
-                            230 * steps * blocks / multiprocessors;
-      if (clocks < plan.clocks) plan = {rows, splits, clocks};
-    }
+    ForEachTileRows([&]<int kRows> {
+      if (serial && kRows > kMostSerialRows) return;
+      const double blocks = 1.0 * FeatureTiles(p) * CeilDiv(p.num_rows, kRows) * splits;
+      const double ending = 3200 + 20 * kRows + (splits > 1 ? 460 + 22 * kRows : 0);
+      const double clocks = std::ceil(blocks / room) * (steps * (206 + 2 * kRows) + ending) +
+                            147 * steps * blocks / multiprocessors;
+      if (clocks < plan.clocks) plan = {kRows, splits, clocks};
+    });
   }
   return plan;
 }

@@ -22,6 +22,7 @@ void LaunchFewRows(const LinearParams& p, const FewRowsPlan& plan, Stream stream
 // Hopper, for 16-bit types, without a norm.
 struct ManyRowsPlan {
   int rows = 0, width = 0;  // a tile's rows of x and of the weights
+  bool shares_x = false;    // the two blocks of a cluster do, and otherwise their weights
   int waves = 0;
   double clocks = INFINITY;  // stays so if the kernel cannot serve
 };

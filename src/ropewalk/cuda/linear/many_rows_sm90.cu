@@ -3,8 +3,9 @@
 //
 // It is the usual persistent, warp-specialised GEMM. One producer warp loads x and the weights by
 // TMA, and one or two consumer warpgroups each multiply 64 rows of x by the tile's weight rows. The
-// two blocks of a cluster take neighbouring rows and multicast a half of the weights each. The sums
-// start from the bias, and gate and up meet in the same thread.
+// two blocks of a cluster take neighbouring rows and multicast a half of the weights each, or else
+// neighbouring features and a half of x. The sums start from the bias, and gate and up meet in the
+// same thread.
 #include "ropewalk/cuda/linear/launchers.h"
 #include "ropewalk/cuda/linear/output_tile.cuh"
 #include "ropewalk/cuda/primitives/activation.cuh"
@@ -29,6 +30,8 @@ struct Job {
   CUtensorMap weights[kMaxProjections], x;
   LinearParams params;
   int feature_tiles, row_tiles;  // of a cluster
+  bool shares_x;
+  int last_feature_tile;  // of a block
 };
 
 template <class T, int kRows, int kWidth>
@@ -72,8 +75,7 @@ class Block {
         shared_.pipeline.WaitUntilEmpty(at);
         full.ArriveExpecting(kStageBytes);
         if (step >= early) LoadWeights(tile, step, at.stage);
-        ptx::TmaLoad(ptx::SharedAddress(shared_.stages[at.stage]), job_.x, step * kDepth,
-                     tile.first_row, full, ptx::CacheHint::kEvictNormal);
+        LoadX(tile, step, at.stage);
       }
       early = 0;
     });
@@ -89,19 +91,17 @@ class Block {
       Sums sums;
       StartFromBias(sums, tile);
       Residual residual;
-      LoadResidual(residual, line, 0);
-      LoadResidual(residual, line, 64);
+      LoadResidual(residual[0], line, 0);
+      LoadResidual(residual[1], line, 64);
       Multiply(sums, state, warp / 4);
       const Staging staging{ptx::SharedAddress(shared_.staging[warp])};
-      // Most layers are one of the first two, whose code is then short.
+      // Most layers are one of the first two. Unrolled, the rest would not fit the first 64 KiB.
       if (Likely(p_.gated && p_.activation == Activation::kSilu)) {
-        Write<true>(sums, residual, staging, line, Activation::kSilu);
+        Write<true>(sums, residual, staging, line, true, Activation::kSilu);
       } else if (Likely(!p_.gated && p_.activation == Activation::kNone)) {
-        Write<false>(sums, residual, staging, line, Activation::kNone);
-      } else if (p_.gated) {
-        Write<true>(sums, residual, staging, line, p_.activation);
+        Write<true>(sums, residual, staging, line, false, Activation::kNone);
       } else {
-        Write<false>(sums, residual, staging, line, p_.activation);
+        Write<false>(sums, residual, staging, line, p_.gated, p_.activation);
       }
     });
   }
@@ -122,7 +122,11 @@ class Block {
     const uint32_t group_tiles = kGroupRowTiles * job_.feature_tiles;
     const uint32_t first = index / group_tiles * kGroupRowTiles, within = index % group_tiles;
     const uint32_t rows = min(kGroupRowTiles, job_.row_tiles - first);
-    return Tile::At(p_, within / rows, (first + within % rows) * kClusterSize + rank_);
+    const int feature_tile = within / rows, row_tile = first + within % rows;
+    return Tile::At(p_,
+                    job_.shares_x ? min(feature_tile * kClusterSize + rank_, job_.last_feature_tile)
+                                  : feature_tile,
+                    job_.shares_x ? row_tile : row_tile * kClusterSize + rank_);
   }
 
   template <class Visit>
@@ -135,10 +139,27 @@ class Block {
 
   // Weights are not read again soon, so they should not push other data out of L2.
   __device__ __forceinline__ void LoadWeights(const Tile& tile, int step, uint32_t stage) const {
-    ptx::TmaLoadMulticast(
-        ptx::SharedAddress(shared_.stages[stage]) + (kRows + rank_ * kHalf) * kPanelWidth,
-        job_.weights[tile.ProjectionOf(rank_)], step * kDepth, tile.FeatureOf(rank_),
-        shared_.pipeline.full[stage], ptx::CacheHint::kEvictFirst);
+    const auto load = [&](bool multicast, int half) {
+      Load(multicast, stage, kRows + half * kHalf, job_.weights[tile.ProjectionOf(half)], step,
+           tile.FeatureOf(half), ptx::CacheHint::kEvictFirst);
+    };
+    load(!job_.shares_x, rank_);
+    if (job_.shares_x) load(false, rank_ ^ 1);
+  }
+
+  __device__ __forceinline__ void LoadX(const Tile& tile, int step, uint32_t stage) const {
+    const int row = job_.shares_x ? rank_ * kRows / kClusterSize : 0;
+    Load(job_.shares_x, stage, row, job_.x, step, tile.first_row + row,
+         ptx::CacheHint::kEvictNormal);
+  }
+
+  __device__ __forceinline__ void Load(bool multicast, uint32_t stage, int stage_row,
+                                       const CUtensorMap& matrix, int step, int row,
+                                       ptx::CacheHint hint) const {
+    const uint32_t target = ptx::SharedAddress(shared_.stages[stage]) + stage_row * kPanelWidth;
+    ptx::Barrier& full = shared_.pipeline.full[stage];
+    multicast ? ptx::TmaLoadMulticast(target, matrix, step * kDepth, row, full, hint)
+              : ptx::TmaLoad(target, matrix, step * kDepth, row, full, hint);
   }
 
   __device__ __forceinline__ void StartFromBias(Sums& sums, const Tile& tile) const {
@@ -160,10 +181,11 @@ class Block {
     }
   }
 
-  __device__ __forceinline__ void LoadResidual(Residual& residual, Line line, int first) const {
+  __device__ __forceinline__ void LoadResidual(Vector<T, 8> (&residual)[4], Line line,
+                                               int first) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      residual[first / 64 % 2][i] =
+      residual[i] =
           LoadVector<8, true>(RowOf<T>(p_.residual, line.row + 4 * i) + line.column + first,
                               p_.residual ? line.features_left - first : 0);
     }
@@ -195,34 +217,37 @@ class Block {
     shared_.pipeline.ReleaseToCluster(previous, kClusterSize);
   }
 
-  template <bool kGated>
-  __device__ __forceinline__ void Write(const Sums& sums, Residual& residual, Staging staging,
-                                        Line line, Activation activation) const {
-    constexpr int kFeatures = kGated ? kHalf : kWidth;
+  // After each line the sums move down, so that the loop need not be unrolled.
+  template <bool kUnrolled>
+  __device__ __forceinline__ void Write(Sums& sums, Residual& residual, Staging staging, Line line,
+                                        bool gated, Activation activation) const {
+    const int features = gated ? kHalf : kWidth;
     const auto of_line = [&](int i) { return staging.Chunk(4 * i + Lane() / 8, Lane() % 8); };
     const auto of_matrices = [&](int step) {
       return staging.Chunk(Lane() % 16, 2 * step + Lane() / 16);
     };
-#pragma unroll
-    for (int first = 0; first < kFeatures; first += 64) {
+#pragma unroll(kUnrolled ? 4 : 1)
+    for (int first = 0; first < kWidth; first += 64) {
+      if (first >= features) break;
       if (p_.residual) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          ptx::Shared<Vector<T, 8>>(of_line(i)) = residual[first / 64 % 2][i];
-        if (first + 128 < kFeatures) LoadResidual(residual, line, first + 128);
-        __syncwarp();
+        for (int i = 0; i < 4; ++i) ptx::Shared<Vector<T, 8>>(of_line(i)) = residual[0][i];
       }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) residual[0][i] = residual[1][i];
+      if (p_.residual && first + 128 < features) LoadResidual(residual[1], line, first + 128);
+      __syncwarp();
       float values[32];
 #pragma unroll
-      for (int i = 0; i < 32; ++i)
-        values[i] = first / 2 + i < kFeatures / 2 ? sums[first / 2 + i] : 0.0f;
+      for (int i = 0; i < 32; ++i) values[i] = sums[i];
       Activate(activation, values);
 #pragma unroll
-      for (int step = 0; step < 4 && first + 16 * step < kFeatures; ++step) {
+      for (int step = 0; step < 4; ++step) {
+        if (kUnrolled && first + 16 * step >= features) break;
         uint32_t pairs[4] = {};
         if (p_.residual) ptx::LoadMatrices(pairs, of_matrices(step));
         const auto result = [&](int i) {
-          const float up = kGated ? sums[(kHalf + first) / 2 + 8 * step + i] : 1.0f;
+          const float up = gated ? sums[Min(kHalf / 2 + 8 * step + i, kWidth / 2 - 1)] : 1.0f;
           return fmaf(values[8 * step + i], up,
                       static_cast<float>(reinterpret_cast<const T*>(pairs)[i]));
         };
@@ -239,6 +264,8 @@ class Block {
                      ptx::Shared<uint4>(of_line(i)));
       }
       __syncwarp();
+#pragma unroll
+      for (int i = 32; i < kWidth / 2; ++i) sums[i - 32] = sums[i];
     }
   }
 
@@ -282,18 +309,28 @@ void ForEachTileShape(Visit visit) {
   visit.template operator()<128, 256>();
   visit.template operator()<128, 224>();
   visit.template operator()<128, 192>();
+  visit.template operator()<128, 160>();
   visit.template operator()<128, 128>();
   visit.template operator()<64, 192>();
   visit.template operator()<64, 128>();
+  visit.template operator()<64, 96>();
+}
+
+template <class Tile>
+Job JobOf(const LinearParams& p, bool shares_x) {
+  const int features = Tile::Count(p), rows = Tile::RowTiles(p);
+  return {.params = p,
+          .feature_tiles = CeilDiv(features, shares_x ? kClusterSize : 1),
+          .row_tiles = CeilDiv(rows, shares_x ? 1 : kClusterSize),
+          .shares_x = shares_x,
+          .last_feature_tile = features - 1};
 }
 
 template <class T, int kRows, int kWidth>
-void LaunchTiles(const LinearParams& p, Stream stream) {
+void LaunchTiles(const LinearParams& p, bool shares_x, Stream stream) {
   using Instance = Block<T, kRows, kWidth>;
-  Job job{.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows),
-          .params = p,
-          .feature_tiles = Instance::Tile::Count(p),
-          .row_tiles = CeilDiv(p.num_rows, kClusterSize * kRows)};
+  Job job = JobOf<typename Instance::Tile>(p, shares_x);
+  job.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows / (shares_x ? kClusterSize : 1));
   for (int i = 0; i < p.num_projections; ++i)
     job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
                                     p.in_features, Instance::kHalf);
@@ -317,16 +354,20 @@ ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
   ManyRowsPlan plan;
   if (!Serves(p)) return plan;
   ForEachTileShape([&]<int kRows, int kWidth> {
-    using Tile = Block<half, kRows, kWidth>::Tile;
-    const double waves =
-        std::ceil(1.0 * Tile::Count(p) * CeilDiv(p.num_rows, kClusterSize * kRows) /
-                  (multiprocessors / kClusterSize));
-    // A narrow tile loads more for each product, and L2 bounds the smallest.
-    constexpr double kL2ElementsPerClock = 24;  // for a multiprocessor
-    const double feature_clocks = Max(kRows * (kWidth + 16) / kProductsPerClock,
-                                      (kRows + kWidth / kClusterSize) / kL2ElementsPerClock);
-    const double clocks = waves * (feature_clocks * p.in_features + 12 * kWidth + 1000);
-    if (clocks < plan.clocks) plan = {kRows, kWidth, static_cast<int>(waves), clocks};
+    for (const bool shares_x : {false, true}) {
+      const Job job = JobOf<typename Block<half, kRows, kWidth>::Tile>(p, shares_x);
+      const double blocks = 1.0 * kClusterSize * job.feature_tiles * job.row_tiles;
+      const double waves = std::ceil(blocks / (multiprocessors / kClusterSize * kClusterSize));
+      const double steps = CeilDiv(p.in_features, kDepth);
+      // Shared memory bounds the smallest tiles.
+      const double step = Max(kRows * kWidth * kDepth / kProductsPerClock, 1.7 * (kRows + kWidth));
+      const int loaded = kRows + kWidth - (shares_x ? kRows : kWidth) / kClusterSize;
+      // A block that takes all registers cannot start beside the kernel before it.
+      const double clocks = waves * (steps * step + 12 * kWidth + 1400) +
+                            0.43 * steps * loaded * blocks / multiprocessors +
+                            (kRows > 64 ? 2300 : 0);
+      if (clocks < plan.clocks) plan = {kRows, kWidth, shares_x, static_cast<int>(waves), clocks};
+    }
   });
   return plan;
 }
@@ -334,8 +375,8 @@ ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
 void LaunchManyRows(const LinearParams& p, const ManyRowsPlan& plan, Stream stream) {
   ForEachTileShape([&]<int kRows, int kWidth> {
     if (kRows != plan.rows || kWidth != plan.width) return;
-    p.dtype == DType::kFloat16 ? LaunchTiles<half, kRows, kWidth>(p, stream)
-                               : LaunchTiles<nv_bfloat16, kRows, kWidth>(p, stream);
+    p.dtype == DType::kFloat16 ? LaunchTiles<half, kRows, kWidth>(p, plan.shares_x, stream)
+                               : LaunchTiles<nv_bfloat16, kRows, kWidth>(p, plan.shares_x, stream);
   });
 }
 

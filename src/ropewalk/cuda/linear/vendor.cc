@@ -59,15 +59,14 @@ size_t VendorBytes(const LinearParams& p) {
 }
 
 double VendorClocks(const LinearParams& p, int multiprocessors) {
-  constexpr double kLaunchClocks = 10000, kBytesPerClock = 16;
+  // A call alone fits 8,000, but in a model our kernels beside it also lose their PDL.
+  constexpr double kLaunchClocks = 2500, kSecondLaunchClocks = 2000, kBytesPerClock = 12.6;
   const double outputs = 1.0 * p.num_rows * p.OutFeatures() / multiprocessors;
-  // With less than a large tile for each multiprocessor, it loads more for each product.
-  const double slowdown = outputs < 14000 ? 1.5 : 1.14;
   const int inputs = p.gated ? 2 : 1;
   const double products =
-      slowdown * outputs * inputs * p.in_features / kProductsPerClock + kLaunchClocks;
+      (1.11 * outputs * inputs / kProductsPerClock + 1.9) * p.in_features + kLaunchClocks;
   const double second_pass =
-      outputs * (inputs + 1) * ByteSize(p.dtype) / kBytesPerClock + kLaunchClocks / 2;
+      outputs * (inputs + 1) * ByteSize(p.dtype) / kBytesPerClock + kSecondLaunchClocks;
   return products + (HasSecondPass(p) ? second_pass : 0);
 }
 

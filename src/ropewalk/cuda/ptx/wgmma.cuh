@@ -84,8 +84,12 @@ __device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4])
 #define ROPEWALK_D_16 ROPEWALK_D4(0), ROPEWALK_D4(4)
 #define ROPEWALK_D_32 ROPEWALK_D16(0)
 #define ROPEWALK_D_64 ROPEWALK_D16(0), ROPEWALK_D16(16)
-#define ROPEWALK_D_128 ROPEWALK_D_64, ROPEWALK_D16(32), ROPEWALK_D16(48)
-#define ROPEWALK_D_192 ROPEWALK_D_128, ROPEWALK_D16(64), ROPEWALK_D16(80)
+#define ROPEWALK_D_80 ROPEWALK_D_64, ROPEWALK_D4(32), ROPEWALK_D4(36)
+#define ROPEWALK_D_96 ROPEWALK_D_64, ROPEWALK_D16(32)
+#define ROPEWALK_D_112 ROPEWALK_D_96, ROPEWALK_D4(48), ROPEWALK_D4(52)
+#define ROPEWALK_D_128 ROPEWALK_D_96, ROPEWALK_D16(48)
+#define ROPEWALK_D_160 ROPEWALK_D_128, ROPEWALK_D16(64)
+#define ROPEWALK_D_192 ROPEWALK_D_160, ROPEWALK_D16(80)
 #define ROPEWALK_D_224 ROPEWALK_D_192, ROPEWALK_D16(96)
 #define ROPEWALK_D_256 ROPEWALK_D_224, ROPEWALK_D16(112)
 #define ROPEWALK_NAMES_8 "%0,%1,%2,%3"
@@ -93,11 +97,13 @@ __device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4])
 #define ROPEWALK_NAMES_32 ROPEWALK_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define ROPEWALK_NAMES_64 ROPEWALK_NAMES_32 \
                           ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define ROPEWALK_NAMES_128 ROPEWALK_NAMES_64 \
-                          ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-                          "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define ROPEWALK_NAMES_192 ROPEWALK_NAMES_128 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define ROPEWALK_NAMES_80 ROPEWALK_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define ROPEWALK_NAMES_96 ROPEWALK_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define ROPEWALK_NAMES_112 ROPEWALK_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define ROPEWALK_NAMES_128 ROPEWALK_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define ROPEWALK_NAMES_160 ROPEWALK_NAMES_128 \
+    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define ROPEWALK_NAMES_192 ROPEWALK_NAMES_160 \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define ROPEWALK_NAMES_224 ROPEWALK_NAMES_192 \
     ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
@@ -114,12 +120,16 @@ __device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4])
 // d[64 x kWidth] = a[64 x 16] * b, plus d if `add`. Each row of b's tile is a column of b.
 template <class T, int kWidth>
 __device__ __forceinline__ void Wgmma(float* d, uint64_t a, uint64_t b, bool add) {
-  static_assert(kWidth >= 8 && kWidth <= 256 && (!(kWidth & kWidth - 1) || kWidth == 192 || kWidth == 224));
+  static_assert(kWidth == 8 || (kWidth != 48 && kWidth <= 256 && kWidth % (kWidth <= 128 ? 16 : 32) == 0));
   ROPEWALK_WGMMA(8, "%6", "%4, %5, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(16, "%10", "%8, %9, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(32, "%18", "%16, %17, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(64, "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  ROPEWALK_WGMMA(80, "%42", "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  ROPEWALK_WGMMA(96, "%50", "%48, %49, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  ROPEWALK_WGMMA(112, "%58", "%56, %57, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(128, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  ROPEWALK_WGMMA(160, "%82", "%80, %81, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(192, "%98", "%96, %97, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(224, "%114", "%112, %113, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
   ROPEWALK_WGMMA(256, "%130", "%128, %129, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
