@@ -114,8 +114,8 @@ Cuts DecodeCuts(const Batch& batch, int workers, int rows_log2) {
   std::vector<decode::Segment> segments;
   for (int worker = 0; worker < workers; ++worker) {
     HostWarp::Run([&] {
-      decode::StreamKScheduler<kKeys, kDecodeRows, false, true> scheduler(
-          batch.job, worker, Divisor::Of(workers), rows_log2);
+      decode::StreamKScheduler<kKeys, kDecodeRows, true> scheduler(batch.job, worker,
+                                                                   Divisor::Of(workers), rows_log2);
       for (decode::Segment segment; (segment = scheduler.Next()).key_tiles > 0;)
         if (threadIdx.x == 0) segments.push_back(segment);
     });
@@ -125,20 +125,25 @@ Cuts DecodeCuts(const Batch& batch, int workers, int rows_log2) {
   int awaited = 0;  // tiles, by the worker of `first`
   for (const decode::Segment& segment : segments) {
     AddCuts(cuts, segment, segment.first_row, segment.split_tiles);
-    CHECK_EQ(segment.foreign, awaited > 0);
-    if (!segment.foreign) {
+    CHECK_EQ(segment.first_tile > 0, awaited > 0);
+    if (segment.first_tile == 0) {
       first = segment;
       awaited = segment.later_tiles;
       continue;
     }
-    // The combine works out each split's sender and buffer like this.
-    int buffer = 0;
-    for (int tile = 0; tile < segment.key_tiles; tile += segment.split_tiles, ++buffer) {
-      const int past_own = first.overrun + first.later_tiles - awaited + tile;
-      CHECK_EQ(first.rank + 1 + past_own / first.range_tiles, segment.rank);
-      CHECK_EQ(past_own % first.range_tiles / first.split_tiles, buffer);
+    // The combine must find a partial for each group, and for each split of one that was begun.
+    const int splits = CeilDiv(first.key_tiles + first.later_tiles, first.split_tiles);
+    const int begin = segment.first_tile / segment.split_tiles;
+    int partials = 0;
+    for (int split = begin; (split - begin) * segment.split_tiles < segment.key_tiles; ++split) {
+      const auto [rank, partial] = first.SourceOf(split);
+      const bool published = split % kGroupSplits == 0 || split - split % kGroupSplits < begin;
+      CHECK_EQ(rank, segment.rank);
+      CHECK_EQ(partial, published ? partials++ : -1);
     }
-    CHECK(buffer * CeilDiv(segment.rows, decode::kBlockRows) <= decode::kMaxPartialBuffers);
+    CHECK(partials <= MostPublished(splits));
+    CHECK(first.SourceOf(begin - 1).partial < 0 || segment.first_tile > first.key_tiles);
+    CHECK_EQ(first.SourceOf(splits).partial, -1);
     awaited -= segment.key_tiles;
   }
   CHECK_EQ(awaited, 0);

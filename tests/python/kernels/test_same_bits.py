@@ -84,6 +84,27 @@ def test_one_decode_row_among_many(device, layout, others):
     assert_all_same([among], by_sequence(Batch(case, device, [sequence])))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("heads", [(8, 2), (2, 2), (7, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "keys"), [(3, 2900), (4, 900), (8, 1535), (8, 1536), (40, 4000)]
+)
+def test_among_empty_sequences_that_make_the_batch_look_like_a_decode(heads, tokens, keys):
+    case = Case(((tokens, keys), *[(0, 0)] * 50), heads=heads, dim=128)
+    batch = Batch(case, "cuda")
+    batch.check(*batch.run_guarded())
+    assert_all_same(by_sequence(batch)[:1], by_sequence(Batch(case, "cuda", batch.sequences[:1])))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dim", "v_dim"), [(128, 512), (512, 128), (128, 128), (256, 40)])
+def test_workers_that_begin_within_a_group_of_splits(dim, v_dim):
+    case = Case(((1, 1024),) * 8, "pair", heads=(9, 9), dim=dim, v_dim=v_dim)
+    batch = Batch(case, "cuda")
+    batch.check(*batch.run_guarded())
+    assert_all_same(by_sequence(batch)[:1], by_sequence(Batch(case, "cuda", batch.sequences[:1])))
+
+
 def test_kv_splits_in_parallel_or_in_series(device):
     parallel, serial = (Batch(TINY_CASES[x], device) for x in ("tiny-splits", "tiny-splits-serial"))
     assert_all_same(by_sequence(parallel), by_sequence(serial)[:1])

@@ -1,12 +1,10 @@
 """Scratch memory when streams and threads end with their work pending, as CUDA allows, and
-when graphs share it."""
+when an engine keeps many graphs."""
 
 import contextlib
 import ctypes
-import os
-import subprocess
-import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,29 +118,45 @@ def test_streams_give_their_scratch_back():
     decodes.check()
 
 
-def replay_graphs_that_share():
-    decodes, streams = LongDecodes(48), [torch.cuda.Stream() for _ in range(4)]
-    graphs, held = [torch.cuda.CUDAGraph() for _ in range(48)], set()
-    with torch.cuda.stream(streams[0]):
-        for index, graph in enumerate(graphs):
-            graph.capture_begin()
-            decodes.run(index, calls=3)
-            graph.capture_end()
-            held.add(scratch_bytes())
-    assert len(held) == 1
-    for index, graph in enumerate(5 * graphs):
-        with torch.cuda.stream(streams[index % 4]):
-            if index < 4:  # so that the queues fill, and then run together
-                torch.cuda._sleep(20_000_000)
-            graph.replay()
+def captured(run):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph
+
+
+def test_graphs_run_at_once_from_many_threads():
+    decodes = LongDecodes(48)
+    graphs = [captured(lambda index=index: decodes.run(index, calls=3)) for index in range(48)]
+
+    def replay(first):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # so that the queues fill, and then run together
+            for graph in 5 * graphs[first::4]:
+                graph.replay()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(replay, range(4)))
     decodes.check()
-    test_a_stream_handle_comes_back_within_a_capture()
 
 
-def test_graphs_take_turns_at_shared_scratch():
-    environment = os.environ | {"ROPEWALK_GRAPH_SCRATCH": "shared"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=120)
+def test_an_engines_decode_graphs_take_little_scratch():
+    numbers = torch.arange(513, dtype=torch.int32, device="cuda")
+    indptr, last = 256 * numbers, torch.full_like(numbers, 16)
+    ids = torch.arange(512 * 256, dtype=torch.int32, device="cuda") % 256
+    pages = torch.randn(256, 2, 8, 16, 128, dtype=torch.bfloat16, device="cuda")
+    q = torch.randn(1, 32, 128, dtype=torch.bfloat16, device="cuda").repeat(512, 1, 1)
+    out = torch.zeros_like(q)
 
+    def decode(n):
+        table = indptr[: n + 1], ids, last[:n]
+        return ropewalk.paged_attention(q[:n], numbers[: n + 1], pages, *table, out=out[:n])
 
-if __name__ == "__main__":
-    replay_graphs_that_share()
+    alone, before = decode(1).clone(), scratch_bytes()
+    batches = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+    graphs = [captured(lambda n=n: decode(n)) for n in batches]
+    assert scratch_bytes() - before < 256 << 20
+    for n, graph in zip(batches, graphs, strict=True):
+        out.zero_()
+        graph.replay()
+        assert torch.equal(out[:n], alone.expand(n, -1, -1))

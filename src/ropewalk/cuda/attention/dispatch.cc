@@ -13,7 +13,7 @@ constexpr int kMaxMlaDecodeKeys = 8192;
 constexpr SplitRule kNarrowSplits{512, 64}, kWideSplits{1024, 512};
 
 // Whether the prefill kernel's short splits beat the decode kernel's few.
-bool PrefersShortSplits(const AttentionJob& job) { return job.split_rule.short_splits >= 32; }
+bool PrefersShortSplits(const AttentionJob& job) { return job.split_rule.short_splits >= 16; }
 
 // No rule if no sequence of the call can be split, whatever its index arrays hold. Ragged
 // keys never are: they belong to prompts.
@@ -32,9 +32,15 @@ void RunNarrow(AttentionJob job, Stream stream) {
       !PropertiesOf(stream.device).has_wgmma || p.rotation.dim > 0 || (fp8 && p.bias);
   // Hopper's instance for a bias does not split.
   if (portable || !p.bias) job.split_rule = RuleFor(p, kNarrowSplits);
-  const int decode_rows = PrefersShortSplits(job) ? kMaxDecodeRows / 2 : kMaxDecodeRows;
-  job.max_decode_tokens = Max(decode_rows / job.group.value, 1);
-  if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1))
+  job.max_decode_tokens = Max(kMaxDecodeRows / job.group.value, 1);
+  // Over half as many rows get few splits there. Hopper's prefill is faster as soon as it splits.
+  const int widest = p.mask.window > 0 ? p.mask.window : kMaxCount;
+  if (!portable && !fp8 && job.split_rule.MaySplit(widest, 1)) {
+    job.max_decode_keys = job.split_rule.LeastSplitKeys() - 1;
+    job.max_long_decode_tokens = Max(kMaxDecodeRows / 2 / job.group.value, 1);
+  }
+  if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1,
+                        MostKeys(p.table, 1)))
     return decode::Launch<kType, kDim>(job, stream);
   if (portable) return sm80::Launch<kType, kDim>(job, stream);
   if (kDim == 256 && p.qk_dim <= 192 && p.v_dim <= 128 && !p.bias && !fp8)

@@ -12,9 +12,6 @@ namespace ropewalk::cuda {
 
 inline constexpr float kLog2E = 1.4426950408889634f;
 
-// Beyond this a head is wide: the output of a tile of rows no longer fits one warp's registers.
-inline constexpr int kMaxNarrowDim = 256;
-
 // How a dot product becomes a base-2 logit: score = Shape(dot), logit = score * scale_log2.
 struct ScoreRule {
   // Without it a score is the dot product itself, which saves a multiplication for each.
@@ -43,7 +40,8 @@ struct AttentionJob {
   Fp8Format fp8;
   int32_t max_decode_tokens = 0;
   int32_t max_decode_keys = kMaxCount;
-  SplitRule split_rule;  // of the other sequences
+  int32_t max_long_decode_tokens = 0;  // of a sequence with more keys than that
+  SplitRule split_rule;                // of the other sequences
   Divisor page_size = Divisor::Of(Max(params.table.page_size, 1));
   bool values_are_keys = params.ValuesAreKeys();
 };
@@ -55,9 +53,16 @@ inline int32_t MostKeys(const PageTable& table, int sequences) {
   return static_cast<int32_t>(Min<int64_t>(pages * table.page_size, kMaxCount));
 }
 
+// These two are likely, but not sure: the index arrays may share out tokens and keys unevenly.
+inline bool HasOneTokenEach(const AttentionParams& p) { return p.num_tokens <= p.num_sequences; }
+inline bool HasOnlyPrompts(const AttentionParams& p) {
+  return MostKeys(p.table, p.num_sequences) / 2 < p.num_tokens;
+}
+
 // The choice looks at the sequence alone, so its bits do not depend on the batch.
 ROPEWALK_INLINE bool TakesDecodeKernel(const AttentionJob& job, int tokens, int keys = 0) {
-  return tokens <= job.max_decode_tokens && keys <= job.max_decode_keys;
+  return tokens <=
+         (keys <= job.max_decode_keys ? job.max_decode_tokens : job.max_long_decode_tokens);
 }
 
 }  // namespace ropewalk::cuda

@@ -18,11 +18,12 @@ __device__ __forceinline__ void FinishGather() {
 }
 
 // Walks the tiles. It looks up 32 boxes at a time, one in each lane. With kZeroFill the keys
-// that are not loaded become zeros; otherwise their rows hold anything. Without kMayGather, TMA
-// must be able to load all.
-template <class Tile, int kElementBytes, bool kZeroFill, bool kMayGather = true>
+// that are not loaded become zeros; otherwise their rows hold anything. kHasBoxes promises that TMA
+// can load all whole boxes.
+template <class Tile, int kElementBytes, bool kZeroFill, bool kHasBoxes = false>
 class KvLoader {
   static constexpr int kKeys = Tile::kRows;
+  static constexpr bool kMayGather = kZeroFill || !kHasBoxes;
 
  public:
   __device__ __forceinline__ KvLoader(const AttentionJob& job, const KeyTiles& tiles, int box_rows)
@@ -102,11 +103,11 @@ class KvLoader {
   // Fills a tile that `wgmma` reads, in each block of the cluster.
   __device__ __forceinline__ void LoadForCluster(Tile tile, const TmaDescriptor& tensor,
                                                  const Pages<const void>& pages, int dim,
-                                                 ptx::Barrier& full, int cluster_size,
-                                                 bool readers_fence) {
+                                                 ptx::Barrier& full, ptx::CacheHint cache_hint,
+                                                 int cluster_size, bool readers_fence) {
     if (cluster_size == 1) {
       ForEachBox(tensor, 1, [&](uint32_t offset, int4 at) {
-        ptx::TmaLoad(tile.address + offset, tensor.map, at, full, ptx::CacheHint::kEvictNormal);
+        ptx::TmaLoad(tile.address + offset, tensor.map, at, full, cache_hint);
       });
     } else {
       ForEachBox(tensor, 2, [&](uint32_t offset, int4 at) {
@@ -195,7 +196,7 @@ class KvLoader {
       const uint32_t page = PageOfId(p_.table, slot.page), index = slot.index;
       return head + page * page_bytes + index * slot_bytes;
     };
-    if (box_rows_ == 0 && !narrow && tiles_.loaded.begin <= key_ &&
+    if (!kHasBoxes && box_rows_ == 0 && !narrow && tiles_.loaded.begin <= key_ &&
         key_ + kKeys <= tiles_.loaded.end) {
 #pragma unroll 1
       for (int first = 0; first < kKeys; first += 32)
@@ -210,7 +211,9 @@ class KvLoader {
       const Slot slot = rows_.Next();
       const char* source = slot.index < 0 ? nullptr : source_of(slot);
       if (!narrow) {
-        GatherRows<32>(tile.From(first), source, kElementBytes * dim, wanted);
+#pragma unroll 1
+        for (int row = 0; row < 32; row += 16)
+          GatherRows<16>(tile.From(first), source, kElementBytes * dim, wanted, row);
       } else {
 #pragma unroll 1
         for (int row = 0; row < 32; row += 8)

@@ -12,7 +12,7 @@ namespace ropewalk::cuda {
 // Finding the first keys takes a chain of dependent loads. Threads with nothing else to do yet
 // shorten it.
 __device__ __forceinline__ void Prepare(const AttentionJob& job, const KvDescriptors& pages) {
-  if (ptx::kHopper && threadIdx.x % 128 == 0 && pages.k.box_rows) {
+  if (ptx::kHopper && threadIdx.x % 128 == 127 && pages.k.box_rows) {
     ptx::PrefetchTensorMap(pages.k.map);
     ptx::PrefetchTensorMap(pages.v.map);
   }

@@ -14,8 +14,14 @@ namespace ropewalk::cuda {
 // The score of a key that a row does not see.
 inline constexpr float kMasked = -INFINITY;
 
-// Turns dot products into scores, where the rule is `shaped`. The hardware's tanh is right to 16
-// bits, which is too few where T, the type of q, is float.
+// The hardware's tanh is right to 16 bits, which is too few where T, the type of q, is float.
+template <class T>
+__device__ __forceinline__ float Capped(float dot, float factor) {
+  const float x = __fmul_rn(dot, factor);
+  return std::is_same_v<T, float> ? tanhf(x) : ptx::Tanh(x);
+}
+
+// Turns dot products into scores, where the rule is `shaped`.
 template <class T, bool kMayBias = true, int kCount>
 __device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head,
                                             float (&dots)[kCount]) {
@@ -27,10 +33,7 @@ __device__ __forceinline__ void ShapeScores(const AttentionJob& job, int kv_head
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const float x = __fmul_rn(dots[i], factor);
-    dots[i] = std::is_same_v<T, float> ? tanhf(x) : ptx::Tanh(x);
-  }
+  for (int i = 0; i < kCount; ++i) dots[i] = Capped<T>(dots[i], factor);
   if (kMayBias && rule.cap != 1.0f) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) dots[i] = __fmul_rn(rule.cap, dots[i]);
@@ -197,6 +200,15 @@ struct RowSoftmax {
       return false;
     Add(tile_sums);
     return true;
+  }
+
+  // After a split's last tile.
+  __device__ __forceinline__ void SumLanes() {
+#pragma unroll
+    for (Softmax& row : rows) {
+      row.sum += __shfl_xor_sync(kAllLanes, row.sum, 1);
+      row.sum += __shfl_xor_sync(kAllLanes, row.sum, 2);
+    }
   }
 
  private:

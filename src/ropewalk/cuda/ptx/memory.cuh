@@ -118,15 +118,6 @@ __device__ __forceinline__ uint32_t LoadRelaxed(const uint32_t* address) {
   return word;
 }
 
-__device__ __forceinline__ float4 LoadRelaxed(const float4* address) {
-  float4 v;
-  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "l"(address)
-               : "memory");
-  return v;
-}
-
 __device__ __forceinline__ void StoreRelaxed(float4* address, float4 v) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(v.x),
                "f"(v.y), "f"(v.z), "f"(v.w)

@@ -24,10 +24,6 @@ __device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int4 at) {
                : "memory");
 }
 
-__device__ __forceinline__ void PrefetchBytes(const void* address, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
-}
-
 // What lies outside the tensor arrives as zeros. On sm_120, `shared::cluster` would be a system
 // call.
 __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int4 at,

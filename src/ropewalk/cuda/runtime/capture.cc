@@ -1,7 +1,6 @@
 #include "ropewalk/cuda/runtime/capture.h"
 
 #include <unordered_set>
-#include <utility>
 #include <vector>
 
 // The forms that know of PDL's edges.
@@ -9,10 +8,6 @@
 #undef cudaStreamGetCaptureInfo
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
 #define cudaGraphNodeGetDependencies cudaGraphNodeGetDependencies_v2
-#undef cudaStreamUpdateCaptureDependencies
-#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
-#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
-#define cudaGraphRemoveDependencies cudaGraphRemoveDependencies_v2
 #endif
 
 namespace ropewalk::cuda {
@@ -47,24 +42,6 @@ bool Capture::Follows(cudaGraphNode_t node) const {
           "read the captured graph");
   }
   return false;
-}
-
-GraphTurn::GraphTurn(Stream stream, cudaEvent_t event) {
-  const char* action = "let graphs share scratch memory";
-  Check(cudaStreamWaitEvent(Handle(stream), event, cudaEventWaitExternal), action);
-  last_ = Capture::Of(stream).ends[0];
-  Check(cudaEventRecordWithFlags(event, Handle(stream), cudaEventRecordExternal), action);
-  record_ = Capture::Of(stream).ends[0];
-  Check(cudaStreamUpdateCaptureDependencies(Handle(stream), &last_, nullptr, 1,
-                                            cudaStreamSetCaptureDependencies),
-        action);
-}
-
-void GraphTurn::ExtendTo(Stream stream, const Capture& capture) noexcept {
-  const cudaGraphNode_t before = std::exchange(last_, capture.ends[0]);
-  if (cudaGraphRemoveDependencies(capture.graph, &before, &record_, nullptr, 1) != cudaSuccess ||
-      cudaGraphAddDependencies(capture.graph, &last_, &record_, nullptr, 1) != cudaSuccess)
-    cudaStreamQuery(Handle(stream));  // which a capture forbids
 }
 
 }  // namespace ropewalk::cuda

@@ -20,20 +20,6 @@ struct Capture {
   bool Follows(cudaGraphNode_t node) const;
 };
 
-// Makes graphs take turns at something that they share. A graph waits for an event before its first
-// use, and records it after its last. The record is on a branch of its own, so PDL's edges stay.
-// Two threads that launch at the same moment can both pass the wait.
-class GraphTurn {
- public:
-  GraphTurn(Stream stream, cudaEvent_t event);
-
-  // After each use. If that fails, so does the capture.
-  void ExtendTo(Stream stream, const Capture& capture) noexcept;
-
- private:
-  cudaGraphNode_t last_, record_;
-};
-
 // Until the end of the scope, this thread may make calls that a capture would forbid.
 class RelaxedCapture {
  public:

@@ -96,11 +96,6 @@ bool IsBatchInvariant() {
 
 bool UsesGraphs() { return Setting("ROPEWALK_CUDA_GRAPHS", {"1", "0"}) == "1"; }
 
-bool GraphsShareScratch() {
-  static const bool shared = Setting("ROPEWALK_GRAPH_SCRATCH", {"own", "shared"}) == "shared";
-  return shared;
-}
-
 unsigned long long IdOf(Stream stream) {
   unsigned long long id = ~0ull;
   if (IsDefault(stream)) return id;

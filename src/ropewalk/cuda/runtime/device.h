@@ -51,9 +51,6 @@ const DeviceProperties& PropertiesOf(int device);
 // ROPEWALK_BATCH_INVARIANT=0 lets the size of a batch decide how its keys are split.
 bool IsBatchInvariant();
 
-// ROPEWALK_GRAPH_SCRATCH=shared makes graphs take turns at their scratch memory.
-bool GraphsShareScratch();
-
 inline cudaStream_t Handle(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 inline bool IsDefault(Stream stream) {
   return !stream.handle || Handle(stream) == cudaStreamLegacy;

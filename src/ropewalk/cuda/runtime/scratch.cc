@@ -5,7 +5,6 @@
 #include <bit>
 #include <list>
 #include <mutex>
-#include <optional>
 
 #include "ropewalk/cuda/runtime/capture.h"
 #include "ropewalk/cuda/runtime/memory.h"
@@ -38,9 +37,6 @@ struct ScratchBlock {
   cudaEvent_t last_call = nullptr;
   int calls = 0;
   bool kept = false;  // by its stream for good, which then needs no events
-  // Of a graph that has no memory of its own.
-  const ScratchBlock* lender = nullptr;
-  std::optional<GraphTurn> turn;
 };
 
 namespace {
@@ -52,8 +48,7 @@ constexpr int kMaxKeptBlocks = 3;  // on a device
 struct Pool {
   std::mutex mutex;
   uint64_t allocations = 0;
-  std::list<ScratchBlock> blocks;   // the latest used comes first
-  std::list<ScratchBlock> lenders;  // at which graphs take turns; the latest made comes first
+  std::list<ScratchBlock> blocks;  // the latest used comes first
 };
 
 // Never destroyed: CUDA may report a graph's end while the process exits.
@@ -64,17 +59,15 @@ Pool& ThePool() {
 
 // Sizes come in steps, so that a growing sequence seldom allocates.
 size_t RoundUp(size_t bytes) {
-  size_t step = 1 << 16;
-  while (step < bytes && step < (1 << 23)) step *= 2;
-  return (bytes + step - 1) / step * step;
+  const size_t step = Clamp<size_t>(std::bit_floor(bytes) / 4, 1 << 16, 1 << 23);
+  return CeilDiv(bytes, step) * step;
 }
 
 void Grow(ScratchBlock& block, ScratchSizes needed, Stream stream) {
-  const ScratchSizes sizes =
-      block.sizes.And({RoundUp(needed.partial_buffers), RoundUp(needed.workspace)});
+  const ScratchSizes sizes = block.sizes.And({RoundUp(needed.partials), RoundUp(needed.workspace)});
   void* memory = Allocate(sizes.WithHeader(), [sizes](void* fresh, cudaStream_t side) {
     const cudaError_t status =
-        cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + sizes.partial_buffers, side);
+        cudaMemsetAsync(fresh, 0xff, sizeof(ScratchHeader) + sizes.partials, side);
     return status == cudaSuccess ? cudaMemsetAsync(fresh, 0, sizeof(ScratchHeader), side) : status;
   });
   if (block.memory) Free(block.memory, block.sizes.WithHeader(), stream);
@@ -101,39 +94,13 @@ bool IsIdle(const ScratchBlock& block) {
                              : cudaEventQuery(block.last_call) == cudaSuccess;
 }
 
-ScratchBlock& AddBlock(std::list<ScratchBlock>& blocks, ScratchSizes needed, Stream stream) {
+void AddBlock(std::list<ScratchBlock>& blocks, ScratchSizes needed, Stream stream) {
   std::list<ScratchBlock> fresh(1);
   fresh.front().owner.device = stream.device;
   Grow(fresh.front(), needed, stream);
   Check(cudaEventCreateWithFlags(&fresh.front().last_call, cudaEventDisableTiming),
         "create an event");
   blocks.splice(blocks.begin(), fresh);
-  return blocks.front();
-}
-
-// Each branch of a graph needs another lender.
-void Borrow(const Owner& graph, ScratchSizes needed, Stream stream) {
-  Pool& pool = ThePool();
-  const auto is_free = [&](const ScratchBlock& lender) {
-    return lender.owner.device == graph.device &&
-           std::ranges::none_of(pool.blocks, [&](const ScratchBlock& b) {
-             return b.lender == &lender && b.owner.capture == graph.capture;
-           });
-  };
-  const auto found = std::ranges::find_if(
-      pool.lenders, [&](const ScratchBlock& b) { return b.sizes.Covers(needed) && is_free(b); });
-  // Doubling bounds the outgrown lenders, which stay.
-  ScratchSizes sizes{needed.partial_buffers, std::bit_ceil(needed.workspace)};
-  for (const ScratchBlock& b : pool.lenders)
-    if (b.owner.device == graph.device && !b.sizes.Covers(needed)) sizes = sizes.And(b.sizes);
-  const ScratchBlock& lender =
-      found != pool.lenders.end() ? *found : AddBlock(pool.lenders, sizes, stream);
-  const GraphTurn turn(stream, lender.last_call);
-  ScratchBlock& block = pool.blocks.emplace_front();
-  block.memory = lender.memory;
-  block.sizes = lender.sizes;
-  block.lender = &lender;
-  block.turn = turn;
 }
 
 // A stream's block grows in place. A graph's cannot, since earlier nodes hold its address.
@@ -146,18 +113,13 @@ ScratchBlock& Hold(Stream stream, const Owner& owner, const Capture& capture, Sc
   });
   if (block == blocks.end()) {
     const RelaxedCapture relaxed;
-    blocks.remove_if([](const ScratchBlock& b) { return b.lender && IsIdle(b); });
     // A graph holds its block for long, so it leaves alone those that streams have grown.
     block = std::ranges::find_if(blocks, [&](const ScratchBlock& b) {
       const bool fits = !graph || (b.owner.capture && b.sizes.Covers(needed));
-      return b.owner.device == owner.device && fits && !b.lender && IsIdle(b);
+      return b.owner.device == owner.device && fits && IsIdle(b);
     });
     if (block == blocks.end()) {
-      if (graph && GraphsShareScratch()) {
-        Borrow(owner, needed, stream);
-      } else {
-        AddBlock(blocks, needed, stream);
-      }
+      AddBlock(blocks, needed, stream);
       block = blocks.begin();
     }
     block->owner = owner;
@@ -175,9 +137,7 @@ void EndCall(ScratchBlock& block, Stream stream) {
   if (block.owner.capture) {
     const Capture capture = Capture::Of(stream);
     const std::lock_guard lock(ThePool().mutex);
-    if (capture.ends.size() != 1) return;
-    block.last_node = capture.ends[0];
-    if (block.turn) block.turn->ExtendTo(stream, capture);
+    if (capture.ends.size() == 1) block.last_node = capture.ends[0];
     return;
   }
   if (block.kept) return;
@@ -227,7 +187,7 @@ ScratchHeader* Scratch::header() const { return block_->memory; }
 uint64_t Scratch::id() const { return block_->id; }
 
 void* Scratch::workspace() const {
-  return static_cast<char*>(partial_buffers()) + block_->sizes.partial_buffers;
+  return reinterpret_cast<char*>(partials()) + block_->sizes.partials;
 }
 
 }  // namespace ropewalk::cuda

@@ -1,6 +1,7 @@
 // Scratch memory, lent to a stream while it has work pending, or to a graph while it exists.
-// On request, graphs take turns at the same.
 #pragma once
+
+#include <vector_types.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace ropewalk::cuda {
 
-// Kernels leave the counters at zero and the partial buffers at all ones, as they found them, so no
+// Kernels leave the counters at zero and the partials at all ones, as they found them, so no
 // call begins with a memset.
 struct ScratchHeader {
   uint32_t scheduler[2];
@@ -21,16 +22,16 @@ struct ScratchHeader {
 
 // The bytes that follow the header, in this order. The workspace may hold anything.
 struct ScratchSizes {
-  size_t partial_buffers = 0;
+  size_t partials = 0;
   size_t workspace = 0;
 
   bool Covers(const ScratchSizes& other) const {
-    return partial_buffers >= other.partial_buffers && workspace >= other.workspace;
+    return partials >= other.partials && workspace >= other.workspace;
   }
   ScratchSizes And(const ScratchSizes& other) const {
-    return {Max(partial_buffers, other.partial_buffers), Max(workspace, other.workspace)};
+    return {Max(partials, other.partials), Max(workspace, other.workspace)};
   }
-  size_t WithHeader() const { return sizeof(ScratchHeader) + partial_buffers + workspace; }
+  size_t WithHeader() const { return sizeof(ScratchHeader) + partials + workspace; }
 };
 
 struct ScratchBlock;
@@ -43,7 +44,7 @@ class Scratch {
   Scratch(const Scratch&) = delete;
 
   ScratchHeader* header() const;
-  void* partial_buffers() const { return header() + 1; }
+  float4* partials() const { return reinterpret_cast<float4*>(header() + 1); }
   void* workspace() const;
   // Of the allocation. Unlike its address, it never comes back.
   uint64_t id() const;

@@ -20,38 +20,63 @@ class SegmentConsumer {
   static constexpr int kScores = kWarpKeys / 4;  // of a lane, for one block
 
  public:
+  __device__ __forceinline__ static void Run(const Worker<Shape>& worker, const Segment& segment,
+                                             Shape::QueryTile queries, PipelineState& state) {
+    Totals totals;
+    if constexpr (kBlocks == 1) totals.blocks[0] = {};
+    SegmentConsumer(worker, segment, queries, totals).Run(state);
+  }
+
+ private:
+  // Of the groups of splits so far. The union leaves them uninitialised.
+  union Totals {
+    __device__ __forceinline__ Totals() {}
+    alignas(16) Result blocks[kBlocks];
+  };
+
   __device__ __forceinline__ SegmentConsumer(const Worker<Shape>& worker, const Segment& segment,
-                                             Shape::QueryTile queries)
+                                             Shape::QueryTile queries, Totals& totals)
       : worker_(worker),
         job_(worker.job),
         p_(worker.job.params),
         segment_(segment),
         queries_(queries),
         rows_(segment.rows),
-        gemms_(Fresh(threadIdx.x), worker.job.fp8) {}
+        gemms_(Fresh(threadIdx.x), worker.job.fp8),
+        totals_(totals) {}
 
   __device__ __forceinline__ void Run(PipelineState& state) {
     lane_range_ = RowRange<kPlain>(p_, segment_.sequence, TokenOf(Lane()));
     clear_ = SeenByAllLanes(segment_.sequence, TreeOf(p_, segment_.sequence), lane_range_);
-    const bool foreign = segment_.foreign;
-    const int split_tiles = segment_.split_tiles;
-    int buffer = segment_.rank * worker_.plan.buffers_per_worker;
-    int key = segment_.first_key;
+    const bool foreign = segment_.first_tile > 0;
+    const uint32_t split_tiles = segment_.split_tiles;
+    const uint32_t first = foreign ? segment_.first_tile / split_tiles : 0;
+    uint32_t next = first;
+    int key = segment_.first_key, published = 0;
 #pragma unroll 1
-    for (int left = segment_.key_tiles; left > 0; buffer += Blocks()) {
+    for (int left = segment_.key_tiles; left > 0;) {
       Result split[kBlocks];
-      int split_left = min(split_tiles, left);
+      int split_left = Min<int>(split_tiles, left);
       left -= split_left;
 #pragma unroll 1
       for (; split_left > 0; key += Shape::kKeys) Attend(split, key, --split_left == 0, state);
-      EndSplit(split, foreign, buffer);
+      const bool single = next / kGroupSplits * kGroupSplits < first;
+      EndSplit(split, single || next % kGroupSplits == 0);
+      ++next;
+      if (foreign) {
+        if (single || next % kGroupSplits == 0 || left == 0) Publish(published++);
+      } else if (const bool last = left == 0 && segment_.later_tiles == 0;
+                 last || next % kGroupSplits == 0) {
+#pragma unroll
+        for (int block = 0; block < kBlocks && block < Blocks(); ++block)
+          EndGroup(block, next, last);
+      }
     }
     if (foreign) return;
-    if (segment_.later_tiles > 0) CombineOthers();
+    if (segment_.later_tiles > 0) CombineOthers(next);
     Write();
   }
 
- private:
   __device__ __forceinline__ void Sync() const {
     ptx::SyncNamed(kFirstWorkerBarrier + worker_.index, kThreads);
   }
@@ -227,7 +252,7 @@ class SegmentConsumer {
     pipeline.Release(at);
   }
 
-  __device__ __forceinline__ void EndSplit(Result (&split)[kBlocks], bool foreign, int buffer) {
+  __device__ __forceinline__ void EndSplit(Result (&split)[kBlocks], bool begins_group) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= Blocks()) break;
@@ -236,31 +261,65 @@ class SegmentConsumer {
         const float4 sums = worker_.exchange.sums[RowIn(block) + row];
         split[block].rows[row].sum = (sums.x + sums.y) + (sums.z + sums.w);
       }
-      if (!foreign) {
-        total_[block].Combine(split[block], job_.scores.scale_log2);
-      } else if (RowIn(block) < rows_) {
-        split[block].Publish(worker_.plan.partial_buffers +
-                             (buffer + block) * Result::kBufferWords);
+      if (begins_group) {
+        group_[block] = split[block];
+      } else {
+        group_[block].Combine(split[block], job_.scores.scale_log2);
       }
     }
   }
 
-  __device__ __forceinline__ void CombineOthers() {
+  // For the group before split `next`. After the last, `group_` is the whole result.
+  __device__ __forceinline__ void EndGroup(int block, int next, bool last) {
+    // Several blocks leave no registers for their totals, and this index moves them to memory.
+    Result& total = totals_.blocks[kBlocks == 1 ? 0 : block + (rows_ >> 8)];
+    // One block's total begins empty, which saves the branches.
+    if (kBlocks == 1 || next > kGroupSplits) {
+      const Result group = group_[block];
+      group_[block] = total;
+      group_[block].Combine(group, job_.scores.scale_log2);
+    }
+    if (kBlocks == 1 || !last) total = group_[block];
+  }
+
+  // This lane's words in the first partial of the first worker, and from there to any other.
+  __device__ __forceinline__ PartialWords WordsOf(int block) const {
+    float4* pair = worker_.plan.partials + RowIn(block) / 2 * Shape::kPairWords;
+    return {pair + WorkerThread() / 4,
+            pair + Shape::kPairWords - 2 * (1 + WorkerWarp()) + Lane() / 4 % 2};
+  }
+  __device__ __forceinline__ int OffsetOf(Segment::Source source) const {
+    return source.rank * worker_.plan.worker_words +
+           source.partial * CeilDiv<uint32_t>(rows_, 2) * Shape::kPairWords;
+  }
+
+  __device__ __forceinline__ void Publish(int partial) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (RowIn(block) < rows_)
+        group_[block].Publish(WordsOf(block) + OffsetOf({segment_.rank, partial}));
+    }
+  }
+
+  // From split `first` on. Lanes whose rows do not exist only keep step.
+  __device__ __forceinline__ void CombineOthers(int first) {
     constexpr int kAtOnce = Shape::kWide ? 1 : kBlocks == 1 && kFragments <= 2 ? 4 : 2;
+    constexpr int kBytes = Shape::kLeastStages * Shape::KvTile::kBytes / kWarps;
     // This is the worker's last segment, so its stages are free once all warps are here.
     Sync();
-    const uint32_t split_tiles = segment_.split_tiles, range_tiles = segment_.range_tiles;
-    const uint32_t past_own = segment_.overrun + Lane() * split_tiles;
-    const int sender = segment_.rank + 1 + past_own / range_tiles;
-    const int buffer =
-        sender * worker_.plan.buffers_per_worker + past_own % range_tiles / split_tiles * Blocks();
-    const int count = __popc(__ballot_sync(kAllLanes, Lane() * split_tiles < segment_.later_tiles));
+    const Segment::Source source = segment_.SourceOf(Lane());
+    const int offset = source.partial < 0 ? -1 : OffsetOf(source);
+    const int end = __popc(__ballot_sync(
+        kAllLanes, Lane() * segment_.split_tiles < segment_.key_tiles + segment_.later_tiles));
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= Blocks()) break;
-      total_[block].template CombineOthers<Shape::kLeastStages * Shape::KvTile::kBytes, kAtOnce>(
-          worker_.plan.partial_buffers, buffer + block, count, RowIn(block) < rows_,
-          worker_.Stage({}).address, job_.scores.scale_log2);
+      const int own = RowIn(block) < rows_ ? 0 : -1;
+      group_[block].template CombinePublished<kBytes, kAtOnce, kGroupSplits>(
+          WordsOf(block), first, end, worker_.Stage({}).address + WorkerWarp() * kBytes,
+          job_.scores.scale_log2,
+          [&](int split) { return __shfl_sync(kAllLanes, offset, split) | own; },
+          [&](int next) { EndGroup(block, next, next >= end); });
     }
   }
 
@@ -271,7 +330,7 @@ class SegmentConsumer {
       const int row = RowIn(i / 2) + i % 2;
       const PackedRow to =
           Unpack(job_, segment_.sequence, segment_.kv_head, segment_.first_row + row);
-      const RowResult result = FinishRow(job_, total_[i / 2].rows[i % 2], [&] { return to.head; });
+      const RowResult result = FinishRow(job_, group_[i / 2].rows[i % 2], [&] { return to.head; });
       T* out = static_cast<T*>(p_.out.data) +
                p_.OutOffset(segment_.sequence.index, to.token, to.head) + gemms_.LaneFeature();
       const int features = row < rows_ ? p_.v_dim - gemms_.LaneFeature() : 0;
@@ -279,7 +338,7 @@ class SegmentConsumer {
       for (int j = 0; j < 2 * kFragments; ++j) {
         const int feature = gemms_.FeatureStep(j / 2, j % 2);
         const T value =
-            static_cast<T>(total_[i / 2].values[j / 2][j % 2 * 2 + i % 2] * result.factor);
+            static_cast<T>(group_[i / 2].values[j / 2][j % 2 * 2 + i % 2] * result.factor);
         ptx::StoreIf(feature < features, out + feature, reinterpret_cast<const uint16_t&>(value));
       }
       if (p_.lse && row < rows_ && WorkerThread() < 4)
@@ -296,7 +355,8 @@ class SegmentConsumer {
   const Gemms<Shape, kBlocks> gemms_;
   KeyRange lane_range_;  // of the row that has this lane's number
   KeyRange clear_;       // keys that need no mask
-  Result total_[kBlocks];
+  Result group_[kBlocks];
+  Totals& totals_;
 };
 
 template <class Shape, bool kPlain, bool kMayRotate, bool kMayBias,
@@ -314,13 +374,11 @@ __device__ __forceinline__ void Consume(const Worker<Shape>& worker) {
     if (segment.key_tiles == 0) return;
     constexpr int kFewBlocks = Shape::kWide ? Shape::kMaxBlocks : 1;
     if (kFewBlocks == Shape::kMaxBlocks || Likely(segment.rows <= kBlockRows)) {
-      SegmentConsumer<Shape, kFewBlocks, kPlain, kMayRotate, kMayBias, Gemms>(worker, segment,
-                                                                              worker.Queries(count))
-          .Run(state);
+      SegmentConsumer<Shape, kFewBlocks, kPlain, kMayRotate, kMayBias, Gemms>::Run(
+          worker, segment, worker.Queries(count), state);
     } else {
-      SegmentConsumer<Shape, Shape::kMaxBlocks, kPlain, kMayRotate, kMayBias, Gemms>(
-          worker, segment, worker.Queries(count))
-          .Run(state);
+      SegmentConsumer<Shape, Shape::kMaxBlocks, kPlain, kMayRotate, kMayBias, Gemms>::Run(
+          worker, segment, worker.Queries(count), state);
     }
   }
 }

@@ -5,7 +5,7 @@
 // A block holds one or two workers. Each takes an equal range of the batch's key tiles
 // (scheduler/stream_k.cuh). Its producer warp loads K and V (producer.cuh), and its four consumer
 // warps run the online softmax (consumer.cuh). The worker with a unit's first split combines the
-// others' partial results into its own (combine.cuh).
+// others' partial results into its own (../partial.cuh).
 #pragma once
 
 #include "ropewalk/cuda/attention/decode/bounds.cuh"
@@ -99,10 +99,10 @@ void LaunchShape(const AttentionJob& job, Stream stream) {
   const Kernel kernel(plain ? DecodeKernel<Shape, !Shape::kWide> : DecodeKernel<Shape, false>,
                       stream, workers * kWorkerThreads,
                       workers * (Shape::Bytes(stages) + sizeof(Signals)));
-  const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers)});
-  const DecodeJob launch{bounds.Descriptors(job, gpu.has_tma && kernel.BuiltForHopper()), job,
-                         bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers, stages,
-                                        kernel.BuiltForHopper())};
+  const Scratch scratch(stream, {bounds.PartialBytes(blocks * workers)});
+  const DecodeJob launch{
+      bounds.Descriptors(job, gpu.has_tma && kernel.BuiltForHopper()), job,
+      bounds.PlanFor(job, scratch.partials(), blocks * workers, stages, kernel.BuiltForHopper())};
   kernel.Launch(blocks, &launch);
 }
 

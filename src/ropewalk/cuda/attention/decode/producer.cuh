@@ -31,7 +31,7 @@ __device__ __forceinline__ void Produce(const Worker<Shape>& worker, const KvDes
   const int halves = Shape::HasValueTiles(worker.job) ? 2 : 1;  // K and V
   const AttentionParams& p = worker.job.params;
   Signals& signals = worker.signals;
-  StreamKScheduler<Shape::kKeys, Shape::kTileRows, Shape::kWide, kPlain> scheduler(
+  StreamKScheduler<Shape::kKeys, Shape::kTileRows, kPlain> scheduler(
       worker.job, worker.grid_index, worker.plan.workers, worker.plan.rows_log2);
   PipelineState state;
   const uint32_t first = worker.plan.warms_up;

@@ -1,9 +1,10 @@
 // The sizes and the shared memory of a decode worker: one producer warp and four consumer warps.
 #pragma once
 
-#include "ropewalk/cuda/attention/decode/combine.cuh"
 #include "ropewalk/cuda/attention/kv_loader.cuh"
+#include "ropewalk/cuda/attention/partial.cuh"
 #include "ropewalk/cuda/attention/prologue.cuh"
+#include "ropewalk/cuda/attention/scheduler/stream_k.cuh"
 #include "ropewalk/cuda/attention/tile_sizes.h"
 #include "ropewalk/cuda/primitives/pipeline.cuh"
 
@@ -12,8 +13,8 @@ namespace ropewalk::cuda::decode {
 inline constexpr int kMaxStages = 4;
 
 struct Plan {
-  float4* partial_buffers;
-  int buffers_per_worker;
+  float4* partials;
+  int worker_words;  // of the partials that each may publish
   Divisor workers;   // in the grid
   int rows_log2;     // of a tile of rows
   int stages;        // tiles of K or V in a worker's pipeline
@@ -43,7 +44,10 @@ struct Shape {
   static constexpr int kBand = kWide ? 8 : kBandKeys;
   using KvTile = Tile<kKeys, kDim * kElementBytes, kBand>;
   using QueryTile = Tile<kTileRows, kDim * 2>;
-  using Result = Partial<kFragments>;
+  // Of one block of rows. Lane 4g + t holds rows 2t and 2t + 1, and in column i two of the warp's
+  // i-th 16 features. Only the pairs of rows that exist are published.
+  using Result = Partial<kFragments, true>;
+  static constexpr int kPairWords = kFragments * PartialWords::kColumnStride + 2 * kWarps;
 
   // The pipeline's tiles follow it, and then the queries.
   struct alignas(1024) Exchange {

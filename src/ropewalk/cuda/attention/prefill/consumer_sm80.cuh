@@ -12,8 +12,14 @@ namespace ropewalk::cuda::prefill {
 template <class T, class Layout>
 class PortableConsumer {
  public:
-  __device__ __forceinline__ PortableConsumer(const PrefillJob& launch, Layout& shared, int warp)
-      : launch_(launch), job_(launch.job), p_(job_.params), shared_(shared), row_(16 * warp) {}
+  __device__ __forceinline__ PortableConsumer(const PrefillJob& launch, Layout& shared, int warp,
+                                              SerialTotal<Layout::kThreadOutputs>& total)
+      : launch_(launch),
+        job_(launch.job),
+        p_(job_.params),
+        shared_(shared),
+        total_(total),
+        row_(16 * warp) {}
 
   __device__ __forceinline__ void Run() {
 #pragma unroll 1
@@ -34,7 +40,7 @@ class PortableConsumer {
 
   __device__ __forceinline__ void Attend(const WorkTile& work, Queries queries) {
     const bool has_rows = work.first_row + row_ < work.end_row;
-    RowMask<T, kKeys, Layout::kMayBias> mask;
+    RowMask<T, Layout> mask;
     mask.Begin(job_, work, row_);
 #pragma unroll 1
     for (int tile = 0; tile < work.key_tiles;) {
@@ -64,7 +70,8 @@ class PortableConsumer {
         shared_.values.Release(at);
       }
       const SplitEnds ends{end <= work.split_tiles, end == work.key_tiles};
-      if (!has_rows || !EndSplit<Layout>(launch_, work, ends, row_, 0, softmax, out)) continue;
+      if (!has_rows || !EndSplit<Layout>(launch_, work, ends, row_, 0, total_, softmax, out))
+        continue;
       // The warp's own query rows are no longer needed.
       StageRows<T>(queries.From(row_), out, FinishRows(job_, work, row_, softmax));
       CopyRowsOut(job_, work, row_, queries.From(row_), 0);
@@ -131,6 +138,7 @@ class PortableConsumer {
   const AttentionJob& job_;
   const AttentionParams& p_;
   Layout& shared_;
+  SerialTotal<Layout::kThreadOutputs>& total_;
   const int row_;     // the warp's first
   uint32_t use_ = 0;  // tiles
 };

@@ -12,12 +12,14 @@ namespace ropewalk::cuda::prefill {
 template <class T, class Layout>
 class HopperConsumer {
  public:
-  __device__ __forceinline__ HopperConsumer(const PrefillJob& launch, Layout& shared, int warp)
+  __device__ __forceinline__ HopperConsumer(const PrefillJob& launch, Layout& shared, int warp,
+                                            SerialTotal<Layout::kThreadOutputs>& total)
       : launch_(launch),
         job_(launch.job),
         cluster_size_(launch.scheduler.cluster_size),
         shared_(shared),
         warp_(warp),
+        total_(total),
         base_(DescriptorBase(ptx::SharedAddress(&shared))) {}
 
   __device__ __forceinline__ void Run() {
@@ -86,11 +88,14 @@ class HopperConsumer {
       PingPongArrive();
       ptx::WgmmaWait<1>();
       EndScores();
-      mask_.Apply(job_, *work, 16 * warp_, key_, scores_);
-      if (begins_split || !TryToWeigh()) {
+      // TryToWeigh caps as it goes, which hides the tanh, but then cannot take a mask.
+      const bool tries = !begins_split && (!Layout::kAlwaysCapped || mask_.IsClear(key_));
+      if (!Layout::kAlwaysCapped) mask_.Apply(job_, *work, 16 * warp_, key_, scores_);
+      if (!tries || !TryToWeigh()) {
+        if (Layout::kAlwaysCapped) mask_.Apply(job_, *work, 16 * warp_, key_, scores_);
         const float2 factors = softmax_.Take(scores_, job_.scores.scale_log2);
         ptx::FenceRegisters(scores_);
-        FinishOutput(begins_split && previous);
+        FinishOutput(begins_split ? previous != nullptr : !tries);
         PackWeights<Value>(weights_, scores_);
         ptx::FenceRegisters(weights_);
         if (!begins_split) {
@@ -176,9 +181,13 @@ class HopperConsumer {
     // These are weighed while the tensor cores still read the old weights.
     constexpr int kEarly = kKeys / 32;
     RowSoftmax::TileSums tile_sums = softmax_.Attempt(job_.scores.scale_log2);
+    const auto weigh = [&](int i) {
+      const float dot = scores_[i];
+      return tile_sums.Weigh(Layout::kAlwaysCapped ? Capped<T>(dot, job_.scores.factor) : dot, i);
+    };
     const auto weigh_pair = [&](int i) {
-      const float low = tile_sums.Weigh(scores_[2 * i], 2 * i);
-      return Pack<Value>(low, tile_sums.Weigh(scores_[2 * i + 1], 2 * i + 1));
+      const float low = weigh(2 * i);
+      return Pack<Value>(low, weigh(2 * i + 1));
     };
     uint32_t early[kEarly][4];
 #pragma unroll
@@ -207,7 +216,8 @@ class HopperConsumer {
                                          RowSoftmax softmax) {
     const SplitEnds ends{!has_total_, last_split};
     has_total_ = !last_split;
-    if (EndSplit<Layout>(launch_, work, ends, 16 * warp_, 0, softmax, out_)) Write(work, softmax);
+    if (EndSplit<Layout>(launch_, work, ends, 16 * warp_, 0, total_, softmax, out_))
+      Write(work, softmax);
     // Without it ptxas doubts that the lanes agree, and spills the counters of the main loop.
     __syncwarp();
   }
@@ -244,6 +254,7 @@ class HopperConsumer {
   const int cluster_size_;
   Layout& shared_;
   const int warp_;  // among the consumer warps
+  SerialTotal<Layout::kThreadOutputs>& total_;
   const uint32_t base_;
   uint32_t count_ = 0;  // work tiles
   uint32_t use_ = 0;    // tiles
@@ -251,8 +262,8 @@ class HopperConsumer {
   int key_, end_key_;   // of the split
   bool ends_work_;
   bool has_output_ = false;  // for the split that `weights_` belong to
-  bool has_total_ = false;   // of earlier splits, in the block's partials
-  RowMask<T, kKeys, Layout::kMayBias, Layout::kOnlyPrefill, Layout::kBare> mask_;
+  bool has_total_ = false;   // of earlier splits
+  RowMask<T, Layout> mask_;
   RowSoftmax softmax_;
   float scores_[kKeys / 2];
   uint32_t weights_[kKeys / 16][4];

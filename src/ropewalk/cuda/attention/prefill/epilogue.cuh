@@ -14,12 +14,6 @@ __device__ __forceinline__ float2 FinishRows(const AttentionJob& job, const Work
                                              RowSoftmax softmax, bool writes_lse = true) {
   const AttentionParams& p = job.params;
   RowResult results[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    Softmax& own = softmax.rows[i];
-    own.sum += __shfl_xor_sync(kAllLanes, own.sum, 1);
-    own.sum += __shfl_xor_sync(kAllLanes, own.sum, 2);
-  }
   const int packed = work.first_row + row + Lane() / 4;
 #pragma unroll
   for (int i = 0; i < 2; ++i)
@@ -55,7 +49,7 @@ __device__ __forceinline__ void CopyRowsOut(const AttentionJob& job, const WorkT
   const AttentionParams& p = job.params;
   const int feature = first_feature + Lane() % 8 * 8;
   __syncwarp();
-#pragma unroll 2
+#pragma unroll 1
   for (int i = Lane() / 8; i < 16; i += 4) {
     const int packed = work.first_row + row + i;
     const PackedRow to = Unpack(job, work.sequence, work.kv_head, packed);

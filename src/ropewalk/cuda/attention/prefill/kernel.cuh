@@ -12,7 +12,6 @@
 
 #include "ropewalk/cuda/attention/decode/consumer.cuh"
 #include "ropewalk/cuda/attention/decode/producer.cuh"
-#include "ropewalk/cuda/attention/prefill/combine.cuh"
 #include "ropewalk/cuda/attention/prefill/consumer_sm80.cuh"
 #include "ropewalk/cuda/attention/prefill/consumer_sm90.cuh"
 #include "ropewalk/cuda/attention/prefill/scheduler_warp.cuh"
@@ -34,15 +33,16 @@ __device__ __forceinline__ bool HasOnlyPrefill(const PrefillJob& launch) {
 #pragma unroll 1
   for (int first = 0; first < p.num_sequences; first += 32) {
     const int index = min(first + Lane(), p.num_sequences - 1), tokens = QueriesOf(p, index).size;
-    decodes |= tokens > 0 &&
-               TakesDecodeKernel(job, tokens, Layout::kWide ? KeysOf(p.table, index).size : 0);
+    if (tokens > 0 && tokens <= job.max_decode_tokens)
+      decodes |= !Layout::kSplitKv || TakesDecodeKernel(job, tokens, KeysOf(p.table, index).size);
   }
   return !__any_sync(kAllLanes, decodes);
 }
 
 template <class Consumer, class Layout, class Shape>
 __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared, bool in_worker,
-                                        const decode::Worker<Shape>& worker, int warp) {
+                                        const decode::Worker<Shape>& worker, int warp,
+                                        SerialTotal<Layout::kThreadOutputs>& total) {
   const int cluster_size = Layout::ClusterSize(launch);
   if (Layout::StartsEarly(launch.job)) {
     AwaitInputs();
@@ -57,12 +57,12 @@ __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared
   }
   // Decode leaves here, since fetching the code below from a saturated memory takes a microsecond.
   if (!Layout::kOnlyPrefill && cluster_size == 1 && shared.work_tiles.Read(0).key_tiles == 0 &&
-      shared.ending.parallel_units == 0)
+      shared.parallel_units == 0)
     return;
   shared.tiles_free.Arrive();
   __syncwarp();
   if (cluster_size > 1 && Lane() == 0) shared.tiles_free.ArriveAt(ClusterRank(2) ^ 1);
-  Consumer(launch, shared, warp).Run();
+  Consumer(launch, shared, warp, total).Run();
   if constexpr (Layout::kSplitKv)
     CombineParallelSplits<typename Shape::T, Layout>(launch, shared, warp);
   if (cluster_size > 1) ptx::SyncCluster();
@@ -70,7 +70,7 @@ __device__ __forceinline__ void Consume(const PrefillJob& launch, Layout& shared
 
 template <class Shape, class Layout>
 __device__ __forceinline__ void TakeRole(const PrefillJob& launch, Layout& shared, char* tiles,
-                                         int warp) {
+                                         int warp, SerialTotal<Layout::kThreadOutputs>& total) {
   using T = Shape::T;
   const int workers = Layout::kHopper ? Layout::kWorkers : launch.workers;
   const bool decodes = !Layout::kOnlyPrefill && !Layout::StartsEarly(launch.job);
@@ -100,16 +100,16 @@ __device__ __forceinline__ void TakeRole(const PrefillJob& launch, Layout& share
     if (Layout::ClusterSize(launch) > 1) ptx::SyncCluster();
   } else if constexpr (!Layout::kHopper) {
     Consume<PortableConsumer<T, Layout>>(launch, shared, warp / 4 <= workers, worker(warp / 4 - 1),
-                                         warp - 4);
+                                         warp - 4, total);
   } else if constexpr (!Layout::kWide) {
     ptx::GrowRegisters<208>();
-    Consume<HopperConsumer<T, Layout>>(launch, shared, true, worker(warp / 4 - 1), warp - 4);
+    Consume<HopperConsumer<T, Layout>>(launch, shared, true, worker(warp / 4 - 1), warp - 4, total);
   } else if (Likely(warp < 8)) {
     ptx::GrowRegisters<240>();
-    Consume<WideConsumer<T, Layout, true>>(launch, shared, true, worker(0), warp - 4);
+    Consume<WideConsumer<T, Layout, true>>(launch, shared, true, worker(0), warp - 4, total);
   } else {
     ptx::GrowRegisters<176>();
-    Consume<WideConsumer<T, Layout, false>>(launch, shared, false, worker(0), warp - 4);
+    Consume<WideConsumer<T, Layout, false>>(launch, shared, false, worker(0), warp - 4, total);
   }
 }
 
@@ -121,24 +121,32 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
       *reinterpret_cast<Layout*>(prefill_shared + (Layout::kHopper ? 0 : launch.layout_start));
   const int warp = Warp();
   const int cluster_size = Layout::ClusterSize(launch);
+  // One warp looks at the lengths while the others set up the barriers.
+  bool may_copy = Layout::kHasPrefillCopy;
   if (warp == 8) {
+    if (cluster_size > 1) ptx::ArriveClusterAfterInit();
     PrefetchLengths(launch.job.params);
+    if constexpr (Layout::kHasPrefillCopy) may_copy = HasOnlyPrefill<Layout>(launch);
   } else {
     shared.Init(warp, cluster_size);
     ptx::FenceAsyncProxy();
+    if (cluster_size > 1) ptx::ArriveClusterAfterInit();
+    if (warp >= 4 && !Layout::kHasPrefillCopy)
+      Prepare(launch.job, warp < 8 ? launch.pages : launch.decode_pages);
+    if (Layout::kHopper && warp == 1 && launch.q.box_rows) ptx::PrefetchTensorMap(launch.q.map);
   }
-  if (warp >= 4) Prepare(launch.job, warp < 8 ? launch.pages : launch.decode_pages);
-  if (Layout::kHopper && warp == 1 && launch.q.box_rows) ptx::PrefetchTensorMap(launch.q.map);
-  if (cluster_size > 1) ptx::ArriveClusterAfterInit();
-  const bool only_prefill = Layout::kHasPrefillCopy && HasOnlyPrefill<Layout>(launch);
-  __syncthreads();
+  const bool only_prefill = __syncthreads_and(may_copy);
+  // Here the consumers have time, and do not hold up the scheduler.
+  if (Layout::kHasPrefillCopy && warp >= 4 && (warp < 8 || !only_prefill))
+    Prepare(launch.job, warp < 8 ? launch.pages : launch.decode_pages);
   if (cluster_size > 1) ptx::WaitCluster();
+  SerialTotal<Layout::kThreadOutputs> total;
   if constexpr (Layout::kHasPrefillCopy) {
     if (Likely(only_prefill))
       return TakeRole<Shape>(launch, reinterpret_cast<Layout::PrefillCopy&>(shared), prefill_shared,
-                             warp);
+                             warp, total);
   }
-  TakeRole<Shape>(launch, shared, prefill_shared, warp);
+  TakeRole<Shape>(launch, shared, prefill_shared, warp, total);
 }
 
 }  // namespace ropewalk::cuda::prefill

@@ -11,10 +11,12 @@
 
 namespace ropewalk::cuda::prefill {
 
-inline bool NeedsExtras(const AttentionJob& job) {
-  const PageTable& table = job.params.table;
-  return job.params.mask.tree_indptr || job.scores.shaped || table.sink_tokens ||
-         (!table.IsOnePageEach() && table.page_size % 8 != 0);
+// With `caps`, for the instance that always has a soft cap.
+inline bool NeedsExtras(const AttentionJob& job, bool caps = false) {
+  const AttentionParams& p = job.params;
+  const bool shaped = caps ? job.scores.cap == 0 || p.k_scales : job.scores.shaped;
+  return p.mask.tree_indptr || shaped || p.table.sink_tokens ||
+         (!p.table.IsOnePageEach() && p.table.page_size % 8 != 0);
 }
 
 template <DType kType, int kDim, int kFeatures>
@@ -55,19 +57,30 @@ void Launch(const AttentionJob& job, Stream stream) {
       Layout::kHopper || Shape::StagesWithin(tile_bytes / 2) >= 2 ? Layout::kWorkers : 1;
   const Kernel kernel(AttentionKernel<Shape, Layout>, stream, kPrefillThreads,
                       layout_start + sizeof(Layout));
-  const int blocks = gpu.multiprocessors / cluster_size * cluster_size;
+  // Idle blocks slow a short prompt's start. Only many keys could give them decodes or splits.
+  const int cluster_rows = tile_rows * cluster_size;
+  const int64_t most_tiles =
+      (int64_t{p.num_tokens} * group + int64_t{p.num_sequences} * (cluster_rows - 1)) /
+      cluster_rows * p.num_kv_heads;
+  const bool few_keys = HasOnlyPrompts(p) && !Layout::kMostlyDecode;
+  const int blocks =
+      Min<int64_t>(gpu.multiprocessors / cluster_size, few_keys ? most_tiles : kMaxCount) *
+      cluster_size;
   const decode::Bounds<Shape> bounds(job, gpu);
-  const SplitBounds<Layout> splits(job, blocks, cluster_size);
-  const Scratch scratch(stream, {bounds.PartialBufferBytes(blocks * workers), splits.Bytes()});
+  const int partials = ParallelPartials<Layout>(job, cluster_size);
+  const size_t decode_bytes = bounds.PartialBytes(blocks * workers);
+  const Scratch scratch(stream, {decode_bytes + partials * kPartialBytes<Layout>,
+                                 partials > 0 ? blocks * sizeof(WorkTile) : 0});
   PrefillJob launch{
       .pages = pages,
       .decode_pages = bounds.Descriptors(job, Layout::kHopper),
       .job = job,
-      .scheduler = SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows, cluster_size,
-                                       splits.parallel_partials),
-      .decode = bounds.PlanFor(job, scratch.partial_buffers(), blocks * workers,
+      .scheduler =
+          SchedulerParams::Of(job, scratch.header()->scheduler, tile_rows, cluster_size, partials),
+      .decode = bounds.PlanFor(job, scratch.partials(), blocks * workers,
                                Shape::StagesWithin(tile_bytes / workers), kernel.BuiltForHopper()),
-      .splits = splits.MemoryIn(scratch),
+      .splits = {scratch.partials() + decode_bytes / sizeof(float4),
+                 static_cast<WorkTile*>(scratch.workspace()), scratch.header()->combine},
       .workers = workers,
       .layout_start = layout_start};
   if (Layout::kHopper) launch.q = DescribeRows(p, p.q, p.padding.q_gap, p.qk_dim, tile_rows);
@@ -75,8 +88,8 @@ void Launch(const AttentionJob& job, Stream stream) {
     launch.out = DescribeRows(p, {p.out.data, p.out.token_stride, p.out.head_stride},
                               p.padding.out_gap, p.v_dim, 16);
   launch.fits_prefill_copy =
-      IsPlain(p.mask) &&
-      (Layout::kHasExtras || (!NeedsExtras(job) && pages.k.box_rows && launch.q.box_rows));
+      IsPlain(p.mask) && (Layout::kHasExtras || (!NeedsExtras(job, kFeatures & kSoftCap) &&
+                                                 pages.k.box_rows && launch.q.box_rows));
   kernel.Launch(blocks, &launch, true, cluster_size);
 }
 
@@ -99,16 +112,21 @@ template <DType kType, int kDim>
 void sm90::Launch(const AttentionJob& job, Stream stream) {
   using enum prefill::Features;
   const AttentionParams& p = job.params;
-  const bool like_decode =
-      p.num_tokens <= int64_t{p.num_sequences} * job.max_decode_tokens &&
-      MostKeys(p.table, p.num_sequences) / p.num_sequences <= job.max_decode_keys;
+  const bool like_decode = TakesDecodeKernel(job, CeilDiv(p.num_tokens, p.num_sequences),
+                                             MostKeys(p.table, p.num_sequences) / p.num_sequences);
   constexpr int kUsual = kWgmma | kSplits;
   if constexpr (kDim <= kMaxNarrowDim && kDim != 192) {
     if (p.bias) return prefill::Launch<kType, kDim, kWgmma | kBias>(job, stream);
     if (IsFp8(p.kv_dtype)) {
       if (like_decode)
         return prefill::Launch<kType, kDim, kUsual | kFp8Pages | kDecodeFirst>(job, stream);
+      if (!prefill::NeedsExtras(job))
+        return prefill::Launch<kType, kDim, kUsual | kFp8Pages>(job, stream);
       return prefill::Launch<kType, kDim, kUsual | kFp8Pages | kExtras>(job, stream);
+    }
+    if constexpr (kDim > 64) {
+      if (!like_decode && !prefill::NeedsExtras(job, true))
+        return prefill::Launch<kType, kDim, kUsual | kSoftCap>(job, stream);
     }
     if (!like_decode && prefill::NeedsExtras(job))
       return prefill::Launch<kType, kDim, kUsual | kExtras>(job, stream);

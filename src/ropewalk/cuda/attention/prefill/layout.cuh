@@ -9,15 +9,9 @@
 namespace ropewalk::cuda::prefill {
 
 struct SplitMemory {
-  float4* partials;  // those of parallel splits, and then each block's own
-  WorkTile* units;   // the first split of each parallel unit
+  float4* partials;
+  WorkTile* units;  // the first split of each parallel unit
   uint32_t* counters;
-};
-
-// What a block does once the work tiles have run out.
-struct Ending {
-  int parallel_units;
-  bool may_wait;  // for all other blocks, since they have started
 };
 
 // The blocks that share the combine.
@@ -52,6 +46,7 @@ enum Features {
   kNoDecode = 16,     // nor the rare masks, nor without kExtras what that names
   kDecodeFirst = 32,  // the decode consumers' code
   kExtras = 64,       // in the prefill's copy: trees, shaped scores, and loads that TMA cannot make
+  kSoftCap = 128,     // in that copy, for every score
 };
 
 template <int kDim, int kFeatures>
@@ -63,6 +58,7 @@ struct PrefillLayout {
   static constexpr bool kOnlyPrefill = kFeatures & kNoDecode;
   static constexpr bool kHasExtras = kFeatures & kExtras;
   static constexpr bool kBare = kOnlyPrefill && !kHasExtras;
+  static constexpr bool kAlwaysCapped = kOnlyPrefill && kFeatures & kSoftCap;
   static constexpr bool kMostlyDecode = kFeatures & kDecodeFirst;
   static constexpr int kTileBytes = (kHopper ? 224 : 96) * 1024;
   static constexpr bool kWide = kDim > kMaxNarrowDim;
@@ -102,8 +98,9 @@ struct PrefillLayout {
   ptx::Barrier landed[2][kFp8 ? kKvStages : 1];  // FP8 keys and values, yet to be widened
   SharedQueue<WorkTile> work_tiles;
   ptx::Barrier work_ending;  // its last keys are about to be loaded
-  Ending ending;
+  int parallel_units;        // of the batch, once the work tiles have run out
   Combiners combiners;
+  ptx::Barrier met;                    // the other blocks, so that `combiners` is known
   SharedQueue<uint32_t> tile_indices;  // from the cluster's first block
   Pipeline<1> handed;                  // from the first warpgroup to the second, with wide heads
   float2 factors[kWide ? kGroupThreads : 1];
@@ -138,6 +135,7 @@ struct PrefillLayout {
     if (warp == 3) values.Init(readers, kFp8 ? 2 * 32 : 1);
     if (kFp8 && warp == 4 && Lane() < 2 * kKvStages) landed[Lane() % 2][Lane() / 2].Init(1);
     if (warp == 7) work_tiles.Init();
+    if (kSplitKv && warp == 11 && Lane() == 0) met.Init(1);
     if (warp == 11 && cluster_size > 1) tile_indices.Init();
     if (warp >= 4 && warp / 4 <= kWorkers) workers[warp / 4 - 1].Init();
   }

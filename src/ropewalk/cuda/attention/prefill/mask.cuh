@@ -9,9 +9,11 @@
 
 namespace ropewalk::cuda {
 
-// kPlain promises a plain mask, and kBare also no tree, and scores that need no shaping.
-template <class T, int kKeys, bool kMayBias, bool kPlain = false, bool kBare = false>
+template <class T, class Layout>
 class RowMask {
+  static constexpr int kKeys = Layout::kKeys;
+  static constexpr bool kMayBias = Layout::kMayBias, kBare = Layout::kBare;
+
  public:
   // `row` counts from the work tile's first.
   __device__ __forceinline__ void Begin(const AttentionJob& job, const WorkTile& work, int row) {
@@ -19,7 +21,7 @@ class RowMask {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       ranges_[i] = PlainRowRange(job.params.mask, work.sequence, tokens[i]);
-    if (!kPlain && !IsPlain(job.params.mask)) {
+    if (!Layout::kOnlyPrefill && !IsPlain(job.params.mask)) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) ranges_[i] = AnyRowRange(job.params, work.sequence, tokens[i]);
     }
@@ -35,6 +37,10 @@ class RowMask {
   // Turns dot products into scores.
   __device__ __forceinline__ void Apply(const AttentionJob& job, const WorkTile& work, int row,
                                         int first_key, float (&scores)[kKeys / 2]) const {
+    if constexpr (Layout::kAlwaysCapped) {
+#pragma unroll
+      for (float& score : scores) score = Capped<T>(score, job.scores.factor);
+    }
     if (!kBare && job.scores.shaped) {
       ShapeScores<T, kMayBias>(job, work.kv_head, scores);
       if (kMayBias && job.params.bias) AddBiases(job, work, row, first_key, scores);

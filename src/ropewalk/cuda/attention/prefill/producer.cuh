@@ -2,7 +2,7 @@
 // work tiles, waits for an empty stage, and issues the loads that complete its full barrier.
 #pragma once
 
-#include "ropewalk/cuda/attention/prefill/partials.cuh"
+#include "ropewalk/cuda/attention/prefill/layout.cuh"
 #include "ropewalk/cuda/attention/prologue.cuh"
 
 namespace ropewalk::cuda::prefill {
@@ -55,12 +55,12 @@ __device__ __forceinline__ void ClearRowsFrom(Tile tile, int first_row) {
 
 enum class Widener { kLoader, kQueryWarp, kSchedulerWarp };
 
-// Widens a warp's share of an FP8 tile. Loading keeps a warp half busy, and K may cost twice as
-// much as V. The scheduler's warp takes none of V, which lags behind.
+// Widens a warp's share of an FP8 tile. K may cost twice as much as V. The scheduler's warp takes
+// none of V, which lags behind. The shares are the fastest on an H200.
 template <class T, bool kValues, Widener kWho, class Layout>
 __device__ __forceinline__ void Widen(const PrefillJob& launch, Layout& shared, uint32_t use) {
   using Wide = std::conditional_t<kValues, typename Layout::template Value<T>, T>;
-  constexpr int kEighths[] = {0, kValues ? 3 : 2, kValues ? 8 : 4, 8};
+  constexpr int kEighths[] = {0, kValues ? 4 : 3, kValues ? 8 : 4, 8};
   constexpr int kBegin = Layout::kKeys * kEighths[static_cast<int>(kWho)] / 128 * 16;
   constexpr int kEnd = Layout::kKeys * kEighths[static_cast<int>(kWho) + 1] / 128 * 16;
   constexpr Fp8Format kE4m3 = Fp8Format::Of(DType::kFloat8E4M3, DType::kFloat16);
@@ -90,9 +90,13 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
   for (uint32_t count = 0, use = 0;; ++count) {
     const WorkTile& work = shared.work_tiles.Read(count);
     if (work.key_tiles == 0) return;
-    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kZeroFill, kZeroFill || !Layout::kBare> loader(
+    KvLoader<Loaded, Layout::kFp8 ? 1 : 2, kZeroFill, Layout::kBare> loader(
         launch.job, work, Layout::kHopper ? tensor.box_rows : 0);
-    int combine_at = 2 * work.split_tiles;
+    // Keys that only this block reads should not push the total of its splits out of L2.
+    const bool read_once =
+        work.first_row == 0 && work.end_row == PackedRows(launch.job, work.sequence);
+    const auto cache_hint =
+        Layout::kSplitKv && read_once ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kEvictNormal;
 #pragma unroll 1
     for (int tile = 1, tiles = work.key_tiles; tile <= tiles; ++tile, ++use) {
       if (!kValues && tile == tiles && Lane() == 0) shared.work_ending.Arrive();
@@ -108,20 +112,15 @@ __device__ __forceinline__ void ProduceTiles(const PrefillJob& launch, Layout& s
           Layout::kFp8 ? shared.landed[kValues][at.stage] : pipeline.full[at.stage];
       pipeline.WaitUntilEmpty(at);
       if constexpr (Layout::kHopper) {
-        loader.LoadForCluster(target, tensor, pages, dim, full, cluster_size,
+        loader.LoadForCluster(target, tensor, pages, dim, full, cache_hint, cluster_size,
                               Layout::kFp8 || Layout::ConsumersFence(launch));
       } else {
-        loader.Load(target, tensor, pages, dim, full, ptx::CacheHint::kEvictNormal);
+        loader.Load(target, tensor, pages, dim, full, cache_hint);
       }
       if (tile < tiles) loader.NextTile();
       if constexpr (Layout::kFp8) {
         if (tile < tiles) loader.Prefetch(tensor, cluster_size);
         Widen<T, kValues, Widener::kLoader>(launch, shared, use);
-      }
-      if (!kValues && Layout::kSplitKv && tile == min(combine_at, tiles) &&
-          tile > work.split_tiles) {
-        PrefetchOwnPartials<Layout>(launch, work);
-        combine_at += work.split_tiles;
       }
     }
   }

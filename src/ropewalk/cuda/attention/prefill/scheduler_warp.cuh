@@ -1,6 +1,7 @@
 // The warp of the prefill that runs the tile scheduler and queues work tiles for the others.
 #pragma once
 
+#include "ropewalk/cuda/attention/prefill/combine.cuh"
 #include "ropewalk/cuda/attention/prefill/producer.cuh"
 
 namespace ropewalk::cuda::prefill {
@@ -33,8 +34,7 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
 #pragma unroll 1
   for (uint32_t count = 0, use = 0;;) {
     const WorkTile work = scheduler.Find(tile_index & ~kAllStarted);
-    if (Lane() == 0 && work.key_tiles == 0)
-      shared.ending = {scheduler.ParallelUnits(), last_cluster || tile_index >= kAllStarted};
+    if (Lane() == 0 && work.key_tiles == 0) shared.parallel_units = scheduler.ParallelUnits();
     shared.work_tiles.Write(count, work);
     if (early && count == 0) ptx::PdlWait();  // the scratch may still be in use
     if (Lane() == 0 && work.parallel.splits > 0 && work.parallel.unit >= 0)
@@ -53,6 +53,18 @@ __device__ __forceinline__ void ScheduleTiles(const PrefillJob& launch, Layout& 
       if constexpr (Layout::kFp8) Widen<T, false, Widener::kSchedulerWarp>(launch, shared, use++);
     }
     tile_index = BroadcastTileIndex(shared.tile_indices, count++, tile_index, cluster_size);
+  }
+  if (Layout::kSplitKv && scheduler.ParallelUnits() > 0 && Lane() == 0) {
+    // A block without work has fetched no index, but should share the combine.
+    constexpr uint32_t kPatience = 5000;  // clocks
+    if (last_cluster) tile_index = kAllStarted;
+    for (const uint32_t start = clock();
+         tile_index < kAllStarted && static_cast<uint32_t>(clock()) - start < kPatience;)
+      tile_index = ptx::LoadRelaxed(launch.scheduler.counters);
+    const Combiners combiners = MeetOtherBlocks(launch.splits.counters, tile_index >= kAllStarted);
+    shared.combiners = combiners;
+    shared.met.Arrive();
+    LeaveMeeting(launch.splits.counters, combiners);
   }
   if (fetches) scheduler.Leave();
 }

@@ -1,18 +1,46 @@
-// Split-KV for the prefill kernels, after Flash-Decoding. A sequence with few rows and many keys
-// would leave most of the GPU idle, so its keys are partitioned into splits. By default the
-// partition depends on the sequence alone, and the splits are always combined from first to last.
-// The batch decides only whether one block computes them serially, or many blocks in parallel.
+// Split-KV, after Flash-Decoding. A sequence with few rows and many keys would leave most of the
+// GPU idle, so its keys are partitioned into splits. By default the partition depends on the
+// sequence alone, and the splits are always combined in the same order. The batch decides only
+// whether one block computes them serially, or many in parallel (../partial.cuh).
 //
-// A unit is one tile of rows for one KV head. A partial is the result of 16 of its rows for one
-// split.
+// A unit is one tile of rows for one KV head. A partial is the result of some of its rows for one
+// split. Combining costs time for each, so the more rows a unit has, the longer are its splits.
 #pragma once
 
 #include <cstdint>
 
-#include "ropewalk/core/config.h"
+#include "ropewalk/core/attention_params.h"
 
 namespace ropewalk::cuda {
 
+// Beyond this a head is wide: the output of a tile of rows no longer fits one warp's registers.
+inline constexpr int kMaxNarrowDim = 256;
+
+// In decode one worker combines a whole unit. It takes enough splits for one sequence to fill the
+// GPU, or fewer where the partials are large.
+ROPEWALK_INLINE int DecodeSplitsLog2(const AttentionParams& p, int rows, int64_t tiles) {
+  const bool lengthy = tiles > 128, wide = p.qk_dim > kMaxNarrowDim;
+  if (rows > 16 || (wide && !lengthy)) return 3;
+  return rows <= 8 && lengthy && p.num_kv_heads < 8 ? 5 : 4;
+}
+
+// It combines them within groups, and then the groups. Another worker thus publishes one partial
+// for a group that it begins, and single splits only before that.
+inline constexpr int kGroupSplits = 4;
+
+// Which of its partials a worker that begins at split `first` publishes for `split`, or -1.
+ROPEWALK_INLINE int PartialOfSplit(uint32_t first, uint32_t split) {
+  const uint32_t singles = -first % kGroupSplits, own = split - first;
+  if (own < singles) return own;
+  if (split % kGroupSplits != 0) return -1;
+  return singles + (own - singles) / kGroupSplits;
+}
+
+inline int MostPublished(int splits) {
+  return Min(splits - 1, kGroupSplits - 1 + (splits - 1) / kGroupSplits);
+}
+
+// In the prefill all blocks share the combine.
 inline constexpr int kPartialRows = 16;
 // About the blocks of a GPU. It is a constant, so that the bits do not depend on the GPU's size.
 inline constexpr int kMaxSequenceSplits = 128;  // over all its units
@@ -30,10 +58,13 @@ struct SplitRule {
   // Without batch invariance: a sequence's share of the GPU, which shorter splits may fill.
   int short_splits = 0;
 
+  ROPEWALK_INLINE int LeastSplitKeys() const {
+    return kLeastUnitSplits * (short_splits > 0 ? kShortSplitKeys : least_keys);
+  }
+
   // Every row gets every split, so most keys must be ones that all rows see.
   ROPEWALK_INLINE bool MaySplit(int keys, int tokens) const {
-    const int shortest = short_splits > 0 ? kShortSplitKeys : least_keys;
-    return least_keys > 0 && keys >= kLeastUnitSplits * shortest && keys / 4 >= tokens;
+    return least_keys > 0 && keys >= LeastSplitKeys() && keys / 4 >= tokens;
   }
 
   // For each unit of a sequence that may be split.

@@ -1,10 +1,8 @@
 // The decode kernel's stream-K scheduler, which works on the GPU from the index arrays alone.
 //
-// A unit is one KV head of one sequence, for one tile of packed rows. Its keys are partitioned into
-// splits by the sequence's own sizes, and its result is always the splits combined from first to
-// last. The key tiles of all units are numbered end to end, and each worker takes the splits that
-// begin in its equal range of those numbers. So the batch and the grid decide who computes a split,
-// but never the arithmetic.
+// The key tiles of all units (kv_splits.h) are numbered end to end, and each worker takes the
+// splits that begin in its equal range of those numbers. So the batch and the grid decide who
+// computes a split, but never the arithmetic.
 #pragma once
 
 #include "ropewalk/cuda/attention/scheduler/key_tiles.cuh"
@@ -15,31 +13,34 @@ inline constexpr int kWarps = 4;  // consumers of a worker
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kBandKeys = 16;  // the most that one copy brings
 inline constexpr int kBlockRows = 8;
-// Bounds a unit's splits times its blocks of rows, and so the scratch that a worker needs.
-inline constexpr int kMaxPartialBuffers = 32;
 
 inline constexpr int kFirstWorkerBarrier = 3;
 
 __device__ __forceinline__ int WorkerThread() { return threadIdx.x % kThreads; }
 __device__ __forceinline__ int WorkerWarp() { return WorkerThread() / 32; }
 
-// Enough splits for one sequence to fill the GPU; more would only leave more to combine.
-ROPEWALK_INLINE int MaxSplitsLog2(const AttentionParams& p, int row_blocks, int64_t tiles) {
-  const bool lengthy = tiles > 128;
-  if (row_blocks > 2 || (p.qk_dim > kMaxNarrowDim && !lengthy)) return 3;
-  return row_blocks == 1 && lengthy && p.num_kv_heads < 8 ? 5 : 4;
-}
-
 // The splits of one unit that one worker computes.
 struct Segment : KeyTiles {
   int first_row;
   int rows;
   int split_tiles;
-  bool foreign;     // an earlier worker began the unit, and finishes it
+  int first_tile;   // of the unit; if not 0, an earlier worker began the unit and finishes it
   int later_tiles;  // of the unit, that later workers compute
   int overrun;      // how far into the next worker's range those begin
   int range_tiles;
   int rank;  // among the workers that have work
+
+  struct Source {
+    int rank, partial;  // the latter is -1 if there is none
+  };
+
+  // For the worker that began the unit: who publishes what for one of its splits.
+  __device__ __forceinline__ Source SourceOf(uint32_t split) const {
+    const uint32_t later = split * split_tiles - key_tiles, past_range = overrun + later;
+    const uint32_t own = past_range % range_tiles / split_tiles;
+    return {static_cast<int>(rank + 1 + past_range / range_tiles),
+            later < later_tiles ? PartialOfSplit(split - own, split) : -1};
+  }
 
   // It takes a tile and a combine, and touches no global memory.
   __device__ __forceinline__ static Segment WithoutRows() {
@@ -54,7 +55,7 @@ struct Segment : KeyTiles {
 // A few workers with one split more than the rest would keep the GPU waiting, while a few with less
 // work only leave their bandwidth to the others. So the range is a multiple of the longest split,
 // and long splits begin at multiples of their length.
-template <int kKeys, int kTileRows, bool kLimitsKeys, bool kPlain>
+template <int kKeys, int kTileRows, bool kPlain>
 class StreamKScheduler {
  public:
   // For worker number `worker`, with tiles of 2^`rows_log2` rows.
@@ -85,7 +86,7 @@ class StreamKScheduler {
             first_row_,
             min(1 << rows_log2_, PackedRows(job_, sequence) - first_row_),
             at_.split_tiles,
-            first > 0,
+            first,
             at_.tiles - tile_,
             static_cast<int>(unit_start_ + tile_ - end_),
             range_tiles_,
@@ -233,15 +234,14 @@ class StreamKScheduler {
 
   __device__ __forceinline__ Layout LayoutOf(int index) const {
     const Sequence sequence = SequenceOf(p_, index);
-    const bool ours =
-        sequence.queries.size > 0 &&
-        TakesDecodeKernel(job_, sequence.queries.size, kLimitsKeys ? sequence.keys.size : 0);
+    const bool ours = sequence.queries.size > 0 &&
+                      TakesDecodeKernel(job_, sequence.queries.size, sequence.keys.size);
     KeyRange keys{0, sequence.keys.size};
     if (p_.mask.window > 0 && ours) keys.begin = RowsRange<kPlain>(p_, sequence, 0, 0).begin;
     const int tiles =
         max(1, CeilDiv<uint32_t>(keys.end - AlignKeyDown<kBandKeys>(sequence, keys.begin), kKeys));
-    const int blocks = CeilDiv<uint32_t>(min(PackedRows(job_, sequence), kTileRows), kBlockRows);
-    const int split_tiles = (tiles - 1 >> MaxSplitsLog2(p_, blocks, tiles)) + 1;
+    const int splits_log2 = DecodeSplitsLog2(p_, min(PackedRows(job_, sequence), kTileRows), tiles);
+    const int split_tiles = (tiles - 1 >> splits_log2) + 1;
     const int unit_length = RoundUp(tiles, split_tiles);
     const int units = ours ? p_.num_kv_heads * RowTiles(sequence) : 0;
     return {sequence, keys, tiles, split_tiles, unit_length, int64_t{unit_length} * units};

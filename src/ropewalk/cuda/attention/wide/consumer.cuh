@@ -10,14 +10,16 @@ namespace ropewalk::cuda::prefill {
 
 template <class T, class Layout, bool kLeads>
 class WideConsumer {
-  using Mask = RowMask<T, Layout::kKeys, Layout::kMayBias, Layout::kOnlyPrefill, Layout::kBare>;
+  using Mask = RowMask<T, Layout>;
 
  public:
-  __device__ __forceinline__ WideConsumer(const PrefillJob& launch, Layout& shared, int warp)
+  __device__ __forceinline__ WideConsumer(const PrefillJob& launch, Layout& shared, int warp,
+                                          SerialTotal<Layout::kThreadOutputs>& total)
       : launch_(launch),
         job_(launch.job),
         cluster_size_(launch.scheduler.cluster_size),
         shared_(shared),
+        total_(total),
         row_(warp % 4 * 16),
         base_(DescriptorBase(ptx::SharedAddress(&shared))) {}
 
@@ -58,7 +60,7 @@ class WideConsumer {
       // The queries are no longer needed. Their tile stages the output, if there is any.
       const bool parallel = work.parallel.splits > 0;
       if (parallel) shared_.queries.Release(queries);
-      if (EndSplit<Layout>(launch_, work, ends, row_, kLeads ? 0 : 1, softmax, out)) {
+      if (EndSplit<Layout>(launch_, work, ends, row_, kFirstFeature, total_, softmax, out)) {
         const HalfTile staging =
             HalfTile{shared_.Queries(queries).address + (kLeads ? 0 : HalfTile::kBytes)}.From(row_);
         StageRows<T>(staging, out, FinishRows(job_, work, row_, softmax, kLeads));
@@ -149,6 +151,7 @@ class WideConsumer {
   const AttentionJob& job_;
   const int cluster_size_;
   Layout& shared_;
+  SerialTotal<Layout::kThreadOutputs>& total_;
   const int row_;  // the warp's first
   const uint32_t base_;
   uint32_t use_ = 0;  // tiles
