@@ -141,6 +141,14 @@ def test_weights_that_fill_the_gpu(dtype, features, sizes):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("rows", range(77, 208, 8))
+def test_tiles_of_every_height(dtype, rows):
+    """One wave of blocks takes all rows. On Hopper only the kernel for few rows writes float32."""
+    check("cuda", problem(rows, 392, (16000,), dtype, residual=True, out_dtype="float32"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("rows", "features", "sizes", "options"),
     [
@@ -155,6 +163,7 @@ def test_weights_that_fill_the_gpu(dtype, features, sizes):
         (512, 1024, (1528, 1528), {"activation": "silu", "gated": True}),
         (385, 1024, (8184, 8184), {"activation": "gelu_tanh", "gated": True}),
         (2047, 1032, (4088,), {"biases": (True,), "residual": True}),
+        (4100, 1032, (4088,), {"biases": (True,), "residual": True}),  # cuBLASLt's on Hopper too
         (4500, 64, (3000,), {"biases": (True,), "activation": "gelu"}),
         (300, 776, (5112,), {"biases": (True,), "residual": True}),
         (270, 520, (2552, 2552), {"activation": "gelu", "gated": True}),

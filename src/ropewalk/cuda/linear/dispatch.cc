@@ -6,11 +6,8 @@
 namespace ropewalk::cuda {
 namespace {
 
-// cuBLASLt fits no graph, and without one the host keeps up only with long layers. Wide weights
-// belong to those.
-double LeastVendorClocks(const LinearParams& p) {
-  return Min(p.in_features, p.OutFeatures()) >= 2048 ? 21000 : 40000;
-}
+// cuBLASLt fits no graph, and without one the host keeps up only with long layers.
+constexpr double kLeastVendorClocks = 40000;
 
 // The portable kernel has neither plan.
 struct Choice {
@@ -27,12 +24,11 @@ Choice Choose(const LinearParams& p, int device) {
   const linear::FewRowsPlan few = linear::PlanFewRows(p, gpu.multiprocessors);
   if (!many_rows) return {few};
   linear::ManyRowsPlan many = linear::PlanManyRows(p, gpu.multiprocessors);
-  if (few.clocks < many.clocks) many = {.clocks = few.clocks};
-  // Where they save no pass, our tiles beat cuBLASLt's only as one wave, by PDL.
-  const bool saves_pass = p.num_projections > 1 || p.activation != Activation::kNone;
-  const bool loses =
-      (!saves_pass && many.waves > 1) || linear::VendorClocks(p, gpu.multiprocessors) < many.clocks;
-  return {few, many, loses && many.clocks > LeastVendorClocks(p) ? linear::VendorBytes(p) : 0};
+  if (few.clocks < many.clocks) many = {.waves = few.waves, .clocks = few.clocks};
+  // Beside cuBLASLt our kernels lose their PDL, which only several waves of its tiles make up for.
+  const bool saves_pass = p.num_projections > 1 || p.gated || p.activation != Activation::kNone;
+  const bool loses = !saves_pass && many.waves > 2 && many.clocks > kLeastVendorClocks;
+  return {few, many, loses ? linear::VendorBytes(p) : 0};
 }
 
 }  // namespace

@@ -53,10 +53,7 @@ class Epilogue {
   __device__ __forceinline__ void Write(Sums sums) {
     if (__builtin_expect(whole_, true)) {
 #pragma unroll 1
-      while (Has(0)) {
-        WriteRows<true, kBatch>(sums);
-        if (p_.residual && Has(0)) LoadResiduals<true, kBatch>(true);
-      }
+      while (Has(0)) WriteRows<true, kBatch>(sums);
     } else {
 #pragma unroll 1
       while (Has(0)) {
@@ -71,11 +68,12 @@ class Epilogue {
   using Features = Vector<T, kWidth>;
 
   template <bool kWhole, int kCount>
-  __device__ __forceinline__ void LoadResiduals(bool wanted) {
+  __device__ __forceinline__ void LoadResiduals(bool wanted, int first = 0) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      residuals_[i] = LoadVector<kWidth, kWhole>(residual_ + i * row_step_ * p_.residual.row_stride,
-                                                 wanted && p_.residual && Has(i) ? count_ : 0);
+    for (int i = first; i < first + kCount; ++i) {
+      residuals_[i - first] =
+          LoadVector<kWidth, kWhole>(residual_ + i * row_step_ * p_.residual.row_stride,
+                                     wanted && p_.residual && Has(i) ? count_ : 0);
     }
   }
 
@@ -88,6 +86,11 @@ class Epilogue {
       for (int j = 0; j < kWidth; ++j)
         values[j] = (&four.x)[j] + static_cast<float>(biases_[half][j]);
     };
+    Features residuals[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) residuals[i] = residuals_[i];
+    // The next rows' travel meanwhile.
+    if (kWhole && p_.residual && Has(kCount)) LoadResiduals<true, kCount>(true, kCount);
     float values[kCount * kWidth];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) read(values + i * kWidth, i, 0);
@@ -104,7 +107,7 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < kCount * kWidth; ++i)
-      values[i] = __fadd_rn(values[i], static_cast<float>(residuals_[i / kWidth][i % kWidth]));
+      values[i] = __fadd_rn(values[i], static_cast<float>(residuals[i / kWidth][i % kWidth]));
     const auto store = [&]<class Out>(Out) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i, out_ += row_step_ * p_.out.row_stride * sizeof(Out)) {

@@ -1,4 +1,5 @@
-// A linear layer for few rows on Hopper, which streams the weights at the speed of memory.
+// A linear layer for few rows on Hopper, which streams the weights at the speed of memory. Its
+// taller tiles also serve prompts whose length fits those of many_rows_sm90.cu badly.
 //
 // A and B are swapped: 128 weight rows take the wide side of `wgmma`, and the rows of x the narrow
 // one. One producer warp loads both by TMA, and two consumer warpgroups multiply 64 weight rows
@@ -9,6 +10,9 @@
 // PDL keeps memory busy between layers. A block has a multiprocessor to itself and triggers the
 // next kernel shortly before its end. That kernel's blocks start on the idle multiprocessors, and
 // fill their pipelines with constant weights while they wait.
+#include <array>
+#include <utility>
+
 #include "ropewalk/cuda/linear/epilogue.cuh"
 #include "ropewalk/cuda/linear/launchers.h"
 #include "ropewalk/cuda/norm/row_norm.cuh"
@@ -37,6 +41,7 @@ constexpr int kLeastSerialRows = 16, kMostSerialRows = 64;
 // other multiprocessors idle.
 constexpr int kSharedBytes = 180 * 1024;
 constexpr int kLeastBlockBytes = 115 * 1024;
+constexpr int kLeastStages = 5;  // for which the tallest tiles take more
 constexpr int kMaxStages = kSharedBytes / (2 * kHalfBytes);
 
 struct Job {
@@ -299,7 +304,8 @@ void LaunchRows(const LinearParams& p, int splits, Stream stream) {
   const int blocks = Tile::Count(p) * Tile::RowTiles(p) * job.splits;
   const int multiprocessors = PropertiesOf(stream.device).multiprocessors;
   const int normed_bytes = kNorms ? NormedBytes(p) + kPanelWidth : 0;
-  job.stages = Min((kSharedBytes - normed_bytes) / Instance::kStageBytes, job.split_steps);
+  job.stages = Min(Max((kSharedBytes - normed_bytes) / Instance::kStageBytes, kLeastStages),
+                   job.split_steps);
   job.normed_start = Max(job.stages * Instance::kStageBytes, Instance::kSumsBytes);
   job.signals_start = Max(job.normed_start + normed_bytes, kLeastBlockBytes);
   job.pace = 7 * Min(blocks, multiprocessors);  // a little over the speed of memory
@@ -308,20 +314,19 @@ void LaunchRows(const LinearParams& p, int splits, Stream stream) {
       .Launch(blocks, &job, true, job.splits);
 }
 
-template <class Visit>
-void ForEachTileRows(Visit visit) {
-  [&]<int... kRows> {
-    (visit.template operator()<kRows>(), ...);
-  }.template operator()<16, 32, 64, 80, 96, 112, 128>();
-}
+// From 80 rows on, a tile that fits closely saves time and power.
+constexpr std::array kTileRows{16,  32,  64,  80,  88,  96,  104, 112, 120, 128,
+                               136, 144, 152, 160, 168, 176, 184, 192, 200, 208};
 
 template <class T>
 void LaunchTyped(const LinearParams& p, const FewRowsPlan& plan, Stream stream) {
   if (p.norm.kind != NormKind::kNone) return LaunchRows<T, 8, true>(p, plan.splits, stream);
   if (p.num_rows <= 8) return LaunchRows<T, 8>(p, plan.splits, stream);
-  ForEachTileRows([&]<int kRows> {
-    if (kRows == plan.rows) LaunchRows<T, kRows>(p, plan.splits, stream);
-  });
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    ((plan.rows == kTileRows[kIndex] ? LaunchRows<T, kTileRows[kIndex]>(p, plan.splits, stream)
+                                     : void()),
+     ...);
+  }(std::make_index_sequence<kTileRows.size()>());
 }
 
 }  // namespace
@@ -335,6 +340,7 @@ bool FusesNorm(const LinearParams& p) {
 // Small weights give few blocks, and then shorter tiles of rows use more of the GPU.
 FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors) {
   const bool invariant = p.num_rows <= kMaxInvariantRows;
+  const double feature_tiles = FeatureTiles(p);
   FewRowsPlan plan;
   for (int splits = 1; splits <= MostSplits(p); ++splits) {
     const bool serial = invariant && splits != InvariantSplits(p);
@@ -342,14 +348,17 @@ FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors) {
     // Clusters of over two blocks cannot use every multiprocessor.
     const int room = splits > 2 ? multiprocessors * 7 / 8 : multiprocessors;
     const double steps = SplitSteps(p, splits);
-    ForEachTileRows([&]<int kRows> {
-      if (serial && kRows > kMostSerialRows) return;
-      const double blocks = 1.0 * FeatureTiles(p) * CeilDiv(p.num_rows, kRows) * splits;
-      const double ending = 3200 + 20 * kRows + (splits > 1 ? 460 + 22 * kRows : 0);
-      const double clocks = std::ceil(blocks / room) * (steps * (206 + 2 * kRows) + ending) +
-                            147 * steps * blocks / multiprocessors;
-      if (clocks < plan.clocks) plan = {kRows, splits, clocks};
-    });
+    for (const int rows : kTileRows) {
+      if (serial && rows > kMostSerialRows) break;
+      const double blocks = feature_tiles * CeilDiv(p.num_rows, rows) * splits;
+      const double ending = 2170 + 22 * rows + (splits > 1 ? 480 + 33 * rows : 0);
+      const double step = Max(294 + 0.7 * rows, 3.9 * rows);
+      const double waves = std::ceil(blocks / room);
+      const double clocks =
+          waves * (steps * step + ending) + 152 * steps * blocks / multiprocessors;
+      if (clocks < plan.clocks) plan = {rows, splits, static_cast<int>(waves), clocks};
+      if (rows >= p.num_rows) break;
+    }
   }
   return plan;
 }

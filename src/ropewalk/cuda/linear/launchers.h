@@ -1,4 +1,5 @@
-// The ways to run a linear layer. The device must be current.
+// The ways to run a linear layer. The device must be current. On Hopper, estimates of time choose
+// the tiles; they are fitted to an H100 and an H200.
 #pragma once
 
 #include <cmath>
@@ -7,13 +8,11 @@
 
 namespace ropewalk::cuda::linear {
 
-// Estimates of time choose among the ways on Hopper. They are fitted to an H100 and an H200.
-inline constexpr double kProductsPerClock = 2048;  // of a multiprocessor
-
 // Hopper, for 16-bit types. It takes a norm only where FusesNorm says so.
 bool FusesNorm(const LinearParams& p);
 struct FewRowsPlan {
   int rows = 0, splits = 0;  // a tile's rows of x, and the blocks that share it by split-K
+  int waves = 0;
   double clocks = INFINITY;
 };
 FewRowsPlan PlanFewRows(const LinearParams& p, int multiprocessors);
@@ -34,7 +33,6 @@ void LaunchPortable(const LinearParams& p, Stream stream);
 
 // cuBLASLt, without a norm. It needs VendorBytes of workspace, and 0 means that it cannot serve.
 size_t VendorBytes(const LinearParams& p);
-double VendorClocks(const LinearParams& p, int multiprocessors);
 void LaunchVendor(const LinearParams& p, void* workspace, Stream stream);
 
 // activation(gate) * up + residual, where `up` and `residual` are optional and `out` may be `gate`.

@@ -24,14 +24,19 @@ namespace {
 constexpr int kDepth = 64;  // input features of a stage
 constexpr int kClusterSize = 2;
 constexpr int kGroupRowTiles = 8;
-using Staging = Tile<16, kPanelWidth>;  // of a warp's output
+constexpr double kProductsPerClock = 2048;  // of a multiprocessor
+using Staging = Tile<16, kPanelWidth>;      // of a warp's output
+
+struct Grid {
+  int feature_tiles, row_tiles;  // of a cluster
+  bool shares_x;
+  int last_feature_tile;  // of a block
+};
 
 struct Job {
   CUtensorMap weights[kMaxProjections], x;
   LinearParams params;
-  int feature_tiles, row_tiles;  // of a cluster
-  bool shares_x;
-  int last_feature_tile;  // of a block
+  Grid grid;
 };
 
 template <class T, int kRows, int kWidth>
@@ -55,6 +60,7 @@ class Block {
   __device__ __forceinline__ Block(const Job& job, Shared& shared)
       : job_(job),
         p_(job.params),
+        grid_(job.grid),
         shared_(shared),
         rank_(blockIdx.x % kClusterSize),
         steps_(CeilDiv(p_.in_features, kDepth)) {}
@@ -119,20 +125,21 @@ class Block {
 
   // Tiles that run together share few rows of x and few weights, so that L2 holds both.
   __device__ __forceinline__ Tile TileAt(uint32_t index) const {
-    const uint32_t group_tiles = kGroupRowTiles * job_.feature_tiles;
+    const uint32_t group_tiles = kGroupRowTiles * grid_.feature_tiles;
     const uint32_t first = index / group_tiles * kGroupRowTiles, within = index % group_tiles;
-    const uint32_t rows = min(kGroupRowTiles, job_.row_tiles - first);
+    const uint32_t rows = min(kGroupRowTiles, grid_.row_tiles - first);
     const int feature_tile = within / rows, row_tile = first + within % rows;
     return Tile::At(p_,
-                    job_.shares_x ? min(feature_tile * kClusterSize + rank_, job_.last_feature_tile)
-                                  : feature_tile,
-                    job_.shares_x ? row_tile : row_tile * kClusterSize + rank_);
+                    grid_.shares_x
+                        ? min(feature_tile * kClusterSize + rank_, grid_.last_feature_tile)
+                        : feature_tile,
+                    grid_.shares_x ? row_tile : row_tile * kClusterSize + rank_);
   }
 
   template <class Visit>
   __device__ __forceinline__ void ForEachTile(Visit visit) const {
 #pragma unroll 1
-    for (uint32_t index = blockIdx.x / kClusterSize; index < job_.row_tiles * job_.feature_tiles;
+    for (uint32_t index = blockIdx.x / kClusterSize; index < grid_.row_tiles * grid_.feature_tiles;
          index += gridDim.x / kClusterSize)
       visit(TileAt(index));
   }
@@ -143,13 +150,13 @@ class Block {
       Load(multicast, stage, kRows + half * kHalf, job_.weights[tile.ProjectionOf(half)], step,
            tile.FeatureOf(half), ptx::CacheHint::kEvictFirst);
     };
-    load(!job_.shares_x, rank_);
-    if (job_.shares_x) load(false, rank_ ^ 1);
+    load(!grid_.shares_x, rank_);
+    if (grid_.shares_x) load(false, rank_ ^ 1);
   }
 
   __device__ __forceinline__ void LoadX(const Tile& tile, int step, uint32_t stage) const {
-    const int row = job_.shares_x ? rank_ * kRows / kClusterSize : 0;
-    Load(job_.shares_x, stage, row, job_.x, step, tile.first_row + row,
+    const int row = grid_.shares_x ? rank_ * kRows / kClusterSize : 0;
+    Load(grid_.shares_x, stage, row, job_.x, step, tile.first_row + row,
          ptx::CacheHint::kEvictNormal);
   }
 
@@ -271,6 +278,7 @@ class Block {
 
   const Job& job_;
   const LinearParams& p_;
+  const Grid& grid_;
   Shared& shared_;
   const int rank_;  // in the cluster
   const int steps_;
@@ -317,10 +325,9 @@ void ForEachTileShape(Visit visit) {
 }
 
 template <class Tile>
-Job JobOf(const LinearParams& p, bool shares_x) {
+Grid GridOf(const LinearParams& p, bool shares_x) {
   const int features = Tile::Count(p), rows = Tile::RowTiles(p);
-  return {.params = p,
-          .feature_tiles = CeilDiv(features, shares_x ? kClusterSize : 1),
+  return {.feature_tiles = CeilDiv(features, shares_x ? kClusterSize : 1),
           .row_tiles = CeilDiv(rows, shares_x ? 1 : kClusterSize),
           .shares_x = shares_x,
           .last_feature_tile = features - 1};
@@ -329,12 +336,12 @@ Job JobOf(const LinearParams& p, bool shares_x) {
 template <class T, int kRows, int kWidth>
 void LaunchTiles(const LinearParams& p, bool shares_x, Stream stream) {
   using Instance = Block<T, kRows, kWidth>;
-  Job job = JobOf<typename Instance::Tile>(p, shares_x);
+  Job job{.params = p, .grid = GridOf<typename Instance::Tile>(p, shares_x)};
   job.x = DescribeMatrix(p.x, p.num_rows, p.in_features, kRows / (shares_x ? kClusterSize : 1));
   for (int i = 0; i < p.num_projections; ++i)
     job.weights[i] = DescribeMatrix(p.projections[i].weight, p.projections[i].out_features,
                                     p.in_features, Instance::kHalf);
-  const int clusters = Min(job.feature_tiles * job.row_tiles,
+  const int clusters = Min(job.grid.feature_tiles * job.grid.row_tiles,
                            PropertiesOf(stream.device).multiprocessors / kClusterSize);
   Kernel(ManyRowsKernel<Instance>, stream, Instance::kThreads, sizeof(typename Instance::Shared))
       .Launch(clusters * kClusterSize, &job, true, kClusterSize);
@@ -355,17 +362,18 @@ ManyRowsPlan PlanManyRows(const LinearParams& p, int multiprocessors) {
   if (!Serves(p)) return plan;
   ForEachTileShape([&]<int kRows, int kWidth> {
     for (const bool shares_x : {false, true}) {
-      const Job job = JobOf<typename Block<half, kRows, kWidth>::Tile>(p, shares_x);
-      const double blocks = 1.0 * kClusterSize * job.feature_tiles * job.row_tiles;
+      const Grid grid = GridOf<typename Block<half, kRows, kWidth>::Tile>(p, shares_x);
+      const double blocks = 1.0 * kClusterSize * grid.feature_tiles * grid.row_tiles;
       const double waves = std::ceil(blocks / (multiprocessors / kClusterSize * kClusterSize));
       const double steps = CeilDiv(p.in_features, kDepth);
-      // Shared memory bounds the smallest tiles.
-      const double step = Max(kRows * kWidth * kDepth / kProductsPerClock, 1.7 * (kRows + kWidth));
+      // The smallest tiles wait for their loads.
+      const double step = Max(kRows * kWidth * kDepth / kProductsPerClock, 1.8 * (kRows + kWidth)) +
+                          (shares_x ? 83 : 0);
       const int loaded = kRows + kWidth - (shares_x ? kRows : kWidth) / kClusterSize;
       // A block that takes all registers cannot start beside the kernel before it.
-      const double clocks = waves * (steps * step + 12 * kWidth + 1400) +
-                            0.43 * steps * loaded * blocks / multiprocessors +
-                            (kRows > 64 ? 2300 : 0);
+      const double clocks = waves * (steps * step + 14.4 * kWidth + 1300) +
+                            0.46 * steps * loaded * blocks / multiprocessors +
+                            (kRows > 64 ? 1880 : 0);
       if (clocks < plan.clocks) plan = {kRows, kWidth, shares_x, static_cast<int>(waves), clocks};
     }
   });

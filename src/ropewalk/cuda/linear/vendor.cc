@@ -58,18 +58,6 @@ size_t VendorBytes(const LinearParams& p) {
   return cublas_lt::kWorkspaceBytes + (p.gated ? RowsAtOnce(p) * GateRowBytes(p) : 0);
 }
 
-double VendorClocks(const LinearParams& p, int multiprocessors) {
-  // A call alone fits 8,000, but in a model our kernels beside it also lose their PDL.
-  constexpr double kLaunchClocks = 2500, kSecondLaunchClocks = 2000, kBytesPerClock = 12.6;
-  const double outputs = 1.0 * p.num_rows * p.OutFeatures() / multiprocessors;
-  const int inputs = p.gated ? 2 : 1;
-  const double products =
-      (1.11 * outputs * inputs / kProductsPerClock + 1.9) * p.in_features + kLaunchClocks;
-  const double second_pass =
-      outputs * (inputs + 1) * ByteSize(p.dtype) / kBytesPerClock + kSecondLaunchClocks;
-  return products + (HasSecondPass(p) ? second_pass : 0);
-}
-
 void LaunchVendor(const LinearParams& p, void* workspace, Stream stream) {
   const int features = p.OutFeatures();
   const Matrix<void> gate_and_up{static_cast<char*>(workspace) + cublas_lt::kWorkspaceBytes,

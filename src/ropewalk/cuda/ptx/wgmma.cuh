@@ -78,41 +78,47 @@ __device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4])
 }
 
 // clang-format off
-#define ROPEWALK_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ROPEWALK_D16(i) ROPEWALK_D4(i), ROPEWALK_D4(i + 4), ROPEWALK_D4(i + 8), ROPEWALK_D4(i + 12)
-#define ROPEWALK_D_8 ROPEWALK_D4(0)
-#define ROPEWALK_D_16 ROPEWALK_D4(0), ROPEWALK_D4(4)
-#define ROPEWALK_D_32 ROPEWALK_D16(0)
-#define ROPEWALK_D_64 ROPEWALK_D16(0), ROPEWALK_D16(16)
-#define ROPEWALK_D_80 ROPEWALK_D_64, ROPEWALK_D4(32), ROPEWALK_D4(36)
-#define ROPEWALK_D_96 ROPEWALK_D_64, ROPEWALK_D16(32)
-#define ROPEWALK_D_112 ROPEWALK_D_96, ROPEWALK_D4(48), ROPEWALK_D4(52)
-#define ROPEWALK_D_128 ROPEWALK_D_96, ROPEWALK_D16(48)
-#define ROPEWALK_D_160 ROPEWALK_D_128, ROPEWALK_D16(64)
-#define ROPEWALK_D_192 ROPEWALK_D_160, ROPEWALK_D16(80)
-#define ROPEWALK_D_224 ROPEWALK_D_192, ROPEWALK_D16(96)
-#define ROPEWALK_D_256 ROPEWALK_D_224, ROPEWALK_D16(112)
-#define ROPEWALK_NAMES_8 "%0,%1,%2,%3"
-#define ROPEWALK_NAMES_16 ROPEWALK_NAMES_8 ",%4,%5,%6,%7"
-#define ROPEWALK_NAMES_32 ROPEWALK_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define ROPEWALK_NAMES_64 ROPEWALK_NAMES_32 \
-                          ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define ROPEWALK_NAMES_80 ROPEWALK_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define ROPEWALK_NAMES_96 ROPEWALK_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define ROPEWALK_NAMES_112 ROPEWALK_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define ROPEWALK_NAMES_128 ROPEWALK_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define ROPEWALK_NAMES_160 ROPEWALK_NAMES_128 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define ROPEWALK_NAMES_192 ROPEWALK_NAMES_160 \
-    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define ROPEWALK_NAMES_224 ROPEWALK_NAMES_192 \
-    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define ROPEWALK_NAMES_256 ROPEWALK_NAMES_224 \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define ROPEWALK_WGMMA_OF(TYPE, N, ADD, OPERANDS, ...)                                          \
-  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " ADD ", 0;\n"                             \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                  \
-               " {" ROPEWALK_NAMES_##N "}, " OPERANDS ";\n}" : ROPEWALK_D_##N : __VA_ARGS__)
+// The accumulators of each width, after the first four.
+#define ROPEWALK_UP_TO_8(F)
+#define ROPEWALK_UP_TO_16(F) ROPEWALK_UP_TO_8(F) F(4, 5, 6, 7)
+#define ROPEWALK_UP_TO_24(F) ROPEWALK_UP_TO_16(F) F(8, 9, 10, 11)
+#define ROPEWALK_UP_TO_32(F) ROPEWALK_UP_TO_24(F) F(12, 13, 14, 15)
+#define ROPEWALK_UP_TO_40(F) ROPEWALK_UP_TO_32(F) F(16, 17, 18, 19)
+#define ROPEWALK_UP_TO_48(F) ROPEWALK_UP_TO_40(F) F(20, 21, 22, 23)
+#define ROPEWALK_UP_TO_56(F) ROPEWALK_UP_TO_48(F) F(24, 25, 26, 27)
+#define ROPEWALK_UP_TO_64(F) ROPEWALK_UP_TO_56(F) F(28, 29, 30, 31)
+#define ROPEWALK_UP_TO_72(F) ROPEWALK_UP_TO_64(F) F(32, 33, 34, 35)
+#define ROPEWALK_UP_TO_80(F) ROPEWALK_UP_TO_72(F) F(36, 37, 38, 39)
+#define ROPEWALK_UP_TO_88(F) ROPEWALK_UP_TO_80(F) F(40, 41, 42, 43)
+#define ROPEWALK_UP_TO_96(F) ROPEWALK_UP_TO_88(F) F(44, 45, 46, 47)
+#define ROPEWALK_UP_TO_104(F) ROPEWALK_UP_TO_96(F) F(48, 49, 50, 51)
+#define ROPEWALK_UP_TO_112(F) ROPEWALK_UP_TO_104(F) F(52, 53, 54, 55)
+#define ROPEWALK_UP_TO_120(F) ROPEWALK_UP_TO_112(F) F(56, 57, 58, 59)
+#define ROPEWALK_UP_TO_128(F) ROPEWALK_UP_TO_120(F) F(60, 61, 62, 63)
+#define ROPEWALK_UP_TO_136(F) ROPEWALK_UP_TO_128(F) F(64, 65, 66, 67)
+#define ROPEWALK_UP_TO_144(F) ROPEWALK_UP_TO_136(F) F(68, 69, 70, 71)
+#define ROPEWALK_UP_TO_152(F) ROPEWALK_UP_TO_144(F) F(72, 73, 74, 75)
+#define ROPEWALK_UP_TO_160(F) ROPEWALK_UP_TO_152(F) F(76, 77, 78, 79)
+#define ROPEWALK_UP_TO_168(F) ROPEWALK_UP_TO_160(F) F(80, 81, 82, 83)
+#define ROPEWALK_UP_TO_176(F) ROPEWALK_UP_TO_168(F) F(84, 85, 86, 87)
+#define ROPEWALK_UP_TO_184(F) ROPEWALK_UP_TO_176(F) F(88, 89, 90, 91)
+#define ROPEWALK_UP_TO_192(F) ROPEWALK_UP_TO_184(F) F(92, 93, 94, 95)
+#define ROPEWALK_UP_TO_200(F) ROPEWALK_UP_TO_192(F) F(96, 97, 98, 99)
+#define ROPEWALK_UP_TO_208(F) ROPEWALK_UP_TO_200(F) F(100, 101, 102, 103)
+#define ROPEWALK_UP_TO_216(F) ROPEWALK_UP_TO_208(F) F(104, 105, 106, 107)
+#define ROPEWALK_UP_TO_224(F) ROPEWALK_UP_TO_216(F) F(108, 109, 110, 111)
+#define ROPEWALK_UP_TO_232(F) ROPEWALK_UP_TO_224(F) F(112, 113, 114, 115)
+#define ROPEWALK_UP_TO_240(F) ROPEWALK_UP_TO_232(F) F(116, 117, 118, 119)
+#define ROPEWALK_UP_TO_248(F) ROPEWALK_UP_TO_240(F) F(120, 121, 122, 123)
+#define ROPEWALK_UP_TO_256(F) ROPEWALK_UP_TO_248(F) F(124, 125, 126, 127)
+#define ROPEWALK_NAMES(i, j, k, l) ",%" #i ",%" #j ",%" #k ",%" #l
+#define ROPEWALK_SUMS(i, j, k, l) , "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l])
+#define ROPEWALK_WGMMA_OF(TYPE, N, ADD, OPERANDS, ...)                                           \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " ADD ", 0;\n"                              \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                   \
+               " {%0,%1,%2,%3" ROPEWALK_UP_TO_##N(ROPEWALK_NAMES) "}, " OPERANDS ";\n}"          \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) ROPEWALK_UP_TO_##N(ROPEWALK_SUMS) \
+               : __VA_ARGS__)
 #define ROPEWALK_WGMMA(N, ...)                                                                  \
   if constexpr (kWidth == N && std::is_same_v<T, half>) ROPEWALK_WGMMA_OF("f16", N, __VA_ARGS__); \
   else if constexpr (kWidth == N) ROPEWALK_WGMMA_OF("bf16", N, __VA_ARGS__)
@@ -120,19 +126,26 @@ __device__ __forceinline__ void FenceRegisters(uint32_t (&registers)[kSteps][4])
 // d[64 x kWidth] = a[64 x 16] * b, plus d if `add`. Each row of b's tile is a column of b.
 template <class T, int kWidth>
 __device__ __forceinline__ void Wgmma(float* d, uint64_t a, uint64_t b, bool add) {
-  static_assert(kWidth == 8 || (kWidth != 48 && kWidth <= 256 && kWidth % (kWidth <= 128 ? 16 : 32) == 0));
-  ROPEWALK_WGMMA(8, "%6", "%4, %5, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(16, "%10", "%8, %9, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(32, "%18", "%16, %17, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(64, "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(80, "%42", "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(96, "%50", "%48, %49, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(112, "%58", "%56, %57, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(128, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(160, "%82", "%80, %81, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(192, "%98", "%96, %97, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(224, "%114", "%112, %113, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
-  ROPEWALK_WGMMA(256, "%130", "%128, %129, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}));
+  static_assert(kWidth % 8 == 0 && kWidth <= 256);
+#define ROPEWALK_CASE(N, A, B, ADD) \
+  ROPEWALK_WGMMA(N, "%" #ADD, "%" #A ", %" #B ", add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(int{add}))
+  ROPEWALK_CASE(8, 4, 5, 6); ROPEWALK_CASE(16, 8, 9, 10);
+  ROPEWALK_CASE(24, 12, 13, 14); ROPEWALK_CASE(32, 16, 17, 18);
+  ROPEWALK_CASE(40, 20, 21, 22); ROPEWALK_CASE(48, 24, 25, 26);
+  ROPEWALK_CASE(56, 28, 29, 30); ROPEWALK_CASE(64, 32, 33, 34);
+  ROPEWALK_CASE(72, 36, 37, 38); ROPEWALK_CASE(80, 40, 41, 42);
+  ROPEWALK_CASE(88, 44, 45, 46); ROPEWALK_CASE(96, 48, 49, 50);
+  ROPEWALK_CASE(104, 52, 53, 54); ROPEWALK_CASE(112, 56, 57, 58);
+  ROPEWALK_CASE(120, 60, 61, 62); ROPEWALK_CASE(128, 64, 65, 66);
+  ROPEWALK_CASE(136, 68, 69, 70); ROPEWALK_CASE(144, 72, 73, 74);
+  ROPEWALK_CASE(152, 76, 77, 78); ROPEWALK_CASE(160, 80, 81, 82);
+  ROPEWALK_CASE(168, 84, 85, 86); ROPEWALK_CASE(176, 88, 89, 90);
+  ROPEWALK_CASE(184, 92, 93, 94); ROPEWALK_CASE(192, 96, 97, 98);
+  ROPEWALK_CASE(200, 100, 101, 102); ROPEWALK_CASE(208, 104, 105, 106);
+  ROPEWALK_CASE(216, 108, 109, 110); ROPEWALK_CASE(224, 112, 113, 114);
+  ROPEWALK_CASE(232, 116, 117, 118); ROPEWALK_CASE(240, 120, 121, 122);
+  ROPEWALK_CASE(248, 124, 125, 126); ROPEWALK_CASE(256, 128, 129, 130);
+#undef ROPEWALK_CASE
 }
 
 // The same with a in registers. Here each row of b's tile is a row of b.
@@ -145,14 +158,13 @@ __device__ __forceinline__ void Wgmma(float* d, const uint32_t (&a)[4], uint64_t
 #undef ROPEWALK_INPUTS
 }
 
-// For 16 columns, of which `low` holds the first 8. With kTransposed, both tiles have a row for each
+// For 16 columns, of which `d` holds the first 8. With kTransposed, both tiles have a row for each
 // term of the sum.
 template <class T, bool kTransposed>
-__device__ __forceinline__ void NarrowWgmma(float (&low)[4], float (&high)[4], uint64_t a, uint64_t b,
+__device__ __forceinline__ void NarrowWgmma(float (&d)[4], float (&high)[4], uint64_t a, uint64_t b,
                                             bool add) {
-#undef ROPEWALK_D_16
-#define ROPEWALK_D_16 "+f"(low[0]), "+f"(low[1]), "+f"(low[2]), "+f"(low[3]), \
-                      "+f"(high[0]), "+f"(high[1]), "+f"(high[2]), "+f"(high[3])
+#undef ROPEWALK_SUMS
+#define ROPEWALK_SUMS(...) , "+f"(high[0]), "+f"(high[1]), "+f"(high[2]), "+f"(high[3])
   constexpr int kWidth = 16;
   ROPEWALK_WGMMA(16, "%10", "%8, %9, add, 1, 1, %11, %11", "l"(a), "l"(b), "r"(int{add}),
                  "n"(int{kTransposed}));
