@@ -35,7 +35,7 @@ def mib_after_steps(batch: int, tokens: int, device: torch.device) -> float:
 
 
 def mib_with_graphs(problem: Attention, device: torch.device) -> float:
-    """The scratch held before, and all that the device loses to a decode graph for each batch."""
+    """All that the device loses to a decode graph for each batch, and to one call before them."""
     x = Inputs(problem, device)
 
     def decode(batch: int, _: int) -> None:
@@ -43,12 +43,12 @@ def mib_with_graphs(problem: Attention, device: torch.device) -> float:
         indptr = x.q_indptr[: batch + 1]
         ropewalk.paged_attention(x.q[:batch], indptr, x.pages[0], *table, out=x.out[:batch])
 
-    graphs = []
+    graphs, held = [], _held()
     with timing.on_capture_stream(device):
         decode(1, 0)
         timing.ordinary_kernel(device)  # so that loading their code does not count
         timing.synchronize(device)
-        before = allocated(device) - _held()
+        before = allocated(device) - (_held() - held)
         for batch in (size for size in GRAPH_BATCHES if size <= len(x.q)):
             if device.type == "cuda":
                 graphs.append(timing.capture(x.kernel(functools.partial(decode, batch)), 1, device))

@@ -142,6 +142,13 @@ Cuts DecodeCuts(const Batch& batch, int workers, int rows_log2) {
       CHECK_EQ(partial, published ? partials++ : -1);
     }
     CHECK(partials <= MostPublished(splits));
+    // With wide heads, this worker may complete its last group.
+    for (int split = begin + CeilDiv(segment.key_tiles, segment.split_tiles); split < splits;
+         ++split) {
+      CHECK_EQ(segment.SourceOf(split).rank, first.SourceOf(split).rank);
+      CHECK_EQ(segment.SourceOf(split).partial, first.SourceOf(split).partial);
+    }
+    CHECK(segment.UnitHas(splits - 1) && !segment.UnitHas(splits));
     CHECK(first.SourceOf(begin - 1).partial < 0 || segment.first_tile > first.key_tiles);
     CHECK_EQ(first.SourceOf(splits).partial, -1);
     awaited -= segment.key_tiles;

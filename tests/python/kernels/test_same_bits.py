@@ -105,6 +105,25 @@ def test_workers_that_begin_within_a_group_of_splits(dim, v_dim):
     assert_all_same(by_sequence(batch)[:1], by_sequence(Batch(case, "cuda", batch.sequences[:1])))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("copies", [3, 7, 12, 20, 37])
+@pytest.mark.parametrize(
+    ("keys", "settings"),
+    [
+        (700, {"heads": (16, 1), **MLA}),
+        (3900, {"heads": (13, 1), **MLA}),
+        (1500, {"heads": (48, 4), "dim": 128}),
+        (1500, {"heads": (112, 4), "dim": 64}),
+    ],
+)
+def test_decodes_of_several_blocks_of_rows_however_workers_share_them(keys, settings, copies):
+    case = Case(((1, keys),), **settings)
+    alone = Batch(case, "cuda")
+    alone.check(*alone.run_guarded())
+    many = Batch(case, "cuda", list(alone.sequences) * copies)
+    assert_all_same(by_sequence(many), by_sequence(alone) * copies)
+
+
 def test_kv_splits_in_parallel_or_in_series(device):
     parallel, serial = (Batch(TINY_CASES[x], device) for x in ("tiny-splits", "tiny-splits-serial"))
     assert_all_same(by_sequence(parallel), by_sequence(serial)[:1])

@@ -36,7 +36,9 @@ void RunNarrow(AttentionJob job, Stream stream) {
   // Over half as many rows get few splits there. Hopper's prefill is faster as soon as it splits.
   const int widest = p.mask.window > 0 ? p.mask.window : kMaxCount;
   if (!portable && !fp8 && job.split_rule.MaySplit(widest, 1)) {
-    job.max_decode_keys = job.split_rule.LeastSplitKeys() - 1;
+    SplitRule rule = job.split_rule;
+    if (rule.short_splits < kLeastUnitSplits * p.num_kv_heads) rule.short_splits = 0;
+    job.max_decode_keys = rule.LeastSplitKeys() - 1;
     job.max_long_decode_tokens = Max(kMaxDecodeRows / 2 / job.group.value, 1);
   }
   if (TakesDecodeKernel(job, p.q_indptr ? Min(p.num_tokens, p.most_tokens) : 1,

@@ -24,6 +24,8 @@ template <class Tile, int kElementBytes, bool kZeroFill, bool kHasBoxes = false>
 class KvLoader {
   static constexpr int kKeys = Tile::kRows;
   static constexpr bool kMayGather = kZeroFill || !kHasBoxes;
+  static constexpr int kGatheredRows =
+      kZeroFill ? 16 : 32;  // at a time; the prefill needs short code
 
  public:
   __device__ __forceinline__ KvLoader(const AttentionJob& job, const KeyTiles& tiles, int box_rows)
@@ -212,8 +214,8 @@ class KvLoader {
       const char* source = slot.index < 0 ? nullptr : source_of(slot);
       if (!narrow) {
 #pragma unroll 1
-        for (int row = 0; row < 32; row += 16)
-          GatherRows<16>(tile.From(first), source, kElementBytes * dim, wanted, row);
+        for (int row = 0; row < 32; row += kGatheredRows)
+          GatherRows<kGatheredRows>(tile.From(first), source, kElementBytes * dim, wanted, row);
       } else {
 #pragma unroll 1
         for (int row = 0; row < 32; row += 8)

@@ -56,11 +56,13 @@ struct Partial {
   // Combines in order what was published for the splits from `first` to `end`, through a `cp.async`
   // pipeline in kBytes of the warp's shared memory. It starts again from a split that had not
   // arrived. `offset_of(split)` counts words from `base`, and is negative where there is nothing to
-  // read. Each group of kGroup splits replaces this partial, and ends in `end_group(next split)`.
+  // read. Each group of kGroup splits replaces this partial, and ends in `end_group()`. From
+  // `first_whole` on, which needs kMostAtOnce to be 1, each number stands for a whole group.
   template <int kBytes, int kMostAtOnce, int kGroup, class OffsetOf, class EndGroup>
   __device__ __forceinline__ void CombinePublished(PartialWords base, int first, int end,
-                                                   uint32_t stages, float scale_log2,
-                                                   OffsetOf offset_of, EndGroup end_group) {
+                                                   int first_whole, uint32_t stages,
+                                                   float scale_log2, OffsetOf offset_of,
+                                                   EndGroup end_group) {
     // A lone warp is slow at instructions that wait for each other, so it takes several at a time.
     constexpr int kFit = kBytes / kStageBytes;
     constexpr int kBatch = Min(kFit >= 8 ? 4 : kFit >= 4 ? 2 : 1, kMostAtOnce);
@@ -108,8 +110,8 @@ struct Partial {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) Empty(base + offsets[i], offsets[i] >= 0);
       first += kBatch;
-      begins_group = kBatch == kGroup || first % kGroup == 0;
-      if (begins_group || first >= end) end_group(first);
+      begins_group = kBatch == kGroup || first % kGroup == 0 || first >= first_whole;
+      if (begins_group || first >= end) end_group();
     }
   }
 

@@ -20,8 +20,9 @@ struct Bounds {
 
   Bounds(const AttentionJob& job, const DeviceProperties& gpu) {
     const AttentionParams& p = job.params;
-    const int64_t keys = Min(MostKeys(p.table, p.num_sequences),
-                             job.max_long_decode_tokens > 0 ? kMaxCount : job.max_decode_keys);
+    const int64_t own_keys = job.max_long_decode_tokens > 0 ? kMaxCount : job.max_decode_keys;
+    const int64_t keys =
+        Min<int64_t>(MostKeys(p.table, p.num_sequences), own_keys * p.num_sequences);
     const bool overhangs = p.mask.window > 0 || p.table.window_start;
     const int64_t tiles = Max<int64_t>(1, CeilDiv<int64_t>(keys, Shape::kKeys) + overhangs);
     const int rows = Min(p.q_indptr ? p.num_tokens : 1, job.max_decode_tokens) * job.group.value;
@@ -33,12 +34,14 @@ struct Bounds {
         p.mask.window > 0 ? Min(keys, int64_t{p.mask.window} * p.num_sequences) : keys;
     bytes = seen * p.num_kv_heads * (p.qk_dim + p.v_dim) * Shape::kElementBytes;
     // Where workers would idle, each block of rows takes one of its own, and L2 serves the keys to
-    // all. With wide heads that repeats too much work to go beyond one split for each worker.
+    // all. With wide heads that repeats much work, so each worker must have one split or few tiles.
     const int64_t head_splits = unit_splits * p.num_kv_heads;
     const int64_t mean_blocks =
         CeilDiv<int64_t>(int64_t{p.num_tokens} * job.group.value, kBlockRows * p.num_sequences);
-    const bool spreads = Shape::kWide ? head_splits * mean_blocks <= gpu.multiprocessors
-                                      : head_splits <= 4 * gpu.multiprocessors;
+    const bool spreads =
+        Shape::kWide
+            ? Min(head_splits, tiles * p.num_kv_heads / 8) * mean_blocks <= gpu.multiprocessors
+            : head_splits <= 4 * gpu.multiprocessors;
     tile_rows = spreads ? kBlockRows : Shape::kTileRows;
     // A graph keeps its scratch, so a decode takes room for the rows of one token.
     if (HasOneTokenEach(p))

@@ -18,6 +18,8 @@ class SegmentConsumer {
   static constexpr int kFragments = Shape::kFragments;
   static constexpr int kWarpKeys = Shape::kKeys / kWarps;
   static constexpr int kScores = kWarpKeys / 4;  // of a lane, for one block
+  // Wide partials are slow to combine, so the worker that begins a group also completes it.
+  static constexpr bool kCompletesGroups = Shape::kWide;
 
  public:
   __device__ __forceinline__ static void Run(const Worker<Shape>& worker, const Segment& segment,
@@ -28,7 +30,7 @@ class SegmentConsumer {
   }
 
  private:
-  // Of the groups of splits so far. The union leaves them uninitialised.
+  // Of the groups of splits so far: in local memory if several, and then uninitialised.
   union Totals {
     __device__ __forceinline__ Totals() {}
     alignas(16) Result blocks[kBlocks];
@@ -64,17 +66,34 @@ class SegmentConsumer {
       EndSplit(split, single || next % kGroupSplits == 0);
       ++next;
       if (foreign) {
-        if (single || next % kGroupSplits == 0 || left == 0) Publish(published++);
-      } else if (const bool last = left == 0 && segment_.later_tiles == 0;
-                 last || next % kGroupSplits == 0) {
-#pragma unroll
-        for (int block = 0; block < kBlocks && block < Blocks(); ++block)
-          EndGroup(block, next, last);
+        if (single || next % kGroupSplits == 0 || (left == 0 && !kCompletesGroups)) {
+          TakeGroups([&](int block, const Result& group) { Publish(block, group, published); });
+          ++published;
+        }
+      } else if (left > 0 && next % kGroupSplits == 0) {
+        TakeGroups([&](int block, const Result& group) {
+          Result total = TotalBefore(block, next);
+          total.Combine(group, job_.scores.scale_log2);
+          totals_.blocks[block] = total;
+        });
       }
     }
-    if (foreign) return;
-    if (segment_.later_tiles > 0) CombineOthers(next);
-    Write();
+    const bool has_open_group =
+        next % kGroupSplits != 0 && next / kGroupSplits * kGroupSplits >= first;
+    if (!foreign || (kCompletesGroups && has_open_group)) Finish(next, published);
+  }
+
+  // Each block's moves to the front in turn. Unrolled, this code would spill the main loop's
+  // registers and push it past the first 64 KiB.
+  template <class Visit>
+  __device__ __forceinline__ void TakeGroups(Visit visit) {
+#pragma unroll 1
+    for (int block = 0;;) {
+      visit(block, group_[0]);
+      if (++block >= Blocks()) return;
+#pragma unroll
+      for (int i = 1; i < kBlocks; ++i) group_[i - 1] = group_[i];
+    }
   }
 
   __device__ __forceinline__ void Sync() const {
@@ -179,7 +198,10 @@ class SegmentConsumer {
       pipeline.WaitUntilFull(at);
     }
     float scores[kBlocks][kScores];
-    gemms_.Score(scores, worker_.Stage(at), queries_, blocks);
+    // Several blocks leave no registers for addresses that are worked out ahead of the loop.
+    constexpr bool kTight = kBlocks > 2;
+    const auto gemms = kTight ? Gemms<Shape, kBlocks>(Fresh(threadIdx.x), job_.fp8) : gemms_;
+    gemms.Score(scores, worker_.Stage(at), queries_, blocks);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (block >= blocks) break;
@@ -233,8 +255,8 @@ class SegmentConsumer {
     }
     const auto clear_values = [&] {
       if (clear_tile) return;
-      gemms_.ClearValuesOutside(worker_.Stage(at),
-                                {segment_.loaded.begin - key, segment_.loaded.end - key});
+      gemms.ClearValuesOutside(worker_.Stage(at),
+                               {segment_.loaded.begin - key, segment_.loaded.end - key});
     };
     if constexpr (Shape::kWide) {
       if (Shape::HasValueTiles(job_)) pipeline.WaitUntilFull(at);
@@ -246,7 +268,7 @@ class SegmentConsumer {
       pipeline.WaitUntilFull(at);
       clear_values();
     }
-    gemms_.Accumulate(split, worker_.Stage(at), exchange, blocks);
+    gemms.Accumulate(split, worker_.Stage(at), exchange, blocks);
     // Without the fence the arrival can overtake the loads, and the next copy with it.
     ptx::FenceAsyncProxy();
     pipeline.Release(at);
@@ -269,17 +291,10 @@ class SegmentConsumer {
     }
   }
 
-  // For the group before split `next`. After the last, `group_` is the whole result.
-  __device__ __forceinline__ void EndGroup(int block, int next, bool last) {
-    // Several blocks leave no registers for their totals, and this index moves them to memory.
-    Result& total = totals_.blocks[kBlocks == 1 ? 0 : block + (rows_ >> 8)];
-    // One block's total begins empty, which saves the branches.
-    if (kBlocks == 1 || next > kGroupSplits) {
-      const Result group = group_[block];
-      group_[block] = total;
-      group_[block].Combine(group, job_.scores.scale_log2);
-    }
-    if (kBlocks == 1 || !last) total = group_[block];
+  // Of the groups before that of split `next` - 1. One block's begins empty, which saves the
+  // branch.
+  __device__ __forceinline__ Result TotalBefore(int block, int next) const {
+    return kBlocks == 1 || next > kGroupSplits ? totals_.blocks[block] : Result{};
   }
 
   // This lane's words in the first partial of the first worker, and from there to any other.
@@ -293,52 +308,58 @@ class SegmentConsumer {
            source.partial * CeilDiv<uint32_t>(rows_, 2) * Shape::kPairWords;
   }
 
-  __device__ __forceinline__ void Publish(int partial) const {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (RowIn(block) < rows_)
-        group_[block].Publish(WordsOf(block) + OffsetOf({segment_.rank, partial}));
-    }
+  __device__ __forceinline__ void Publish(int block, const Result& group, int partial) const {
+    if (RowIn(block) < rows_) group.Publish(WordsOf(block) + OffsetOf({segment_.rank, partial}));
   }
 
-  // From split `first` on. Lanes whose rows do not exist only keep step.
-  __device__ __forceinline__ void CombineOthers(int first) {
-    constexpr int kAtOnce = Shape::kWide ? 1 : kBlocks == 1 && kFragments <= 2 ? 4 : 2;
+  // Combines what others published from split `first` on. That gives the unit's result, or in a
+  // later worker its partial number `partial`. Lanes whose rows do not exist only keep step.
+  __device__ __forceinline__ void Finish(int first, int partial) {
+    constexpr int kAtOnce = Shape::kWide ? 1 : kFragments <= 2 ? 4 : 2;
     constexpr int kBytes = Shape::kLeastStages * Shape::KvTile::kBytes / kWarps;
-    // This is the worker's last segment, so its stages are free once all warps are here.
-    Sync();
-    const Segment::Source source = segment_.SourceOf(Lane());
-    const int offset = source.partial < 0 ? -1 : OffsetOf(source);
-    const int end = __popc(__ballot_sync(
-        kAllLanes, Lane() * segment_.split_tiles < segment_.key_tiles + segment_.later_tiles));
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (block >= Blocks()) break;
-      const int own = RowIn(block) < rows_ ? 0 : -1;
-      group_[block].template CombinePublished<kBytes, kAtOnce, kGroupSplits>(
-          WordsOf(block), first, end, worker_.Stage({}).address + WorkerWarp() * kBytes,
-          job_.scores.scale_log2,
-          [&](int split) { return __shfl_sync(kAllLanes, offset, split) | own; },
-          [&](int next) { EndGroup(block, next, next >= end); });
+    const bool alone = segment_.later_tiles == 0,
+               foreign = kCompletesGroups && segment_.first_tile > 0;
+    const int next_group = CeilDiv<uint32_t>(first, kGroupSplits) * kGroupSplits;
+    const int first_whole = kCompletesGroups ? next_group : kMaxCount;
+    int offset, end;
+    if (!alone) {
+      // This is the worker's last segment, so its stages are free once all warps are here.
+      Sync();
+      const int split = Lane() + max(Lane() - first_whole, 0) * (kGroupSplits - 1);
+      const Segment::Source source = segment_.SourceOf(split);
+      offset = source.partial < 0 ? -1 : OffsetOf(source);
+      end = __popc(__ballot_sync(kAllLanes, segment_.UnitHas(split)));
+      if (foreign) end = min(end, next_group);
     }
+    TakeGroups([&](int block, Result& group) {
+      Result total = TotalBefore(block, foreign ? 0 : first);
+      const auto end_group = [&] { total.Combine(group, job_.scores.scale_log2); };
+      if (alone || first == next_group) end_group();
+      if (!alone) {
+        const int own = RowIn(block) < rows_ ? 0 : -1;
+        group.template CombinePublished<kBytes, kAtOnce, kGroupSplits>(
+            WordsOf(block), first, end, first_whole,
+            worker_.Stage({}).address + WorkerWarp() * kBytes, job_.scores.scale_log2,
+            [&](int index) { return __shfl_sync(kAllLanes, offset, index) | own; }, end_group);
+      }
+      foreign ? Publish(block, total, partial) : Write(block, total);
+    });
   }
 
-  __device__ __forceinline__ void Write() const {
+  __device__ __forceinline__ void Write(int block, const Result& total) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      if (i / 2 >= Blocks()) break;
-      const int row = RowIn(i / 2) + i % 2;
+    for (int i = 0; i < 2; ++i) {
+      const int row = RowIn(block) + i;
       const PackedRow to =
           Unpack(job_, segment_.sequence, segment_.kv_head, segment_.first_row + row);
-      const RowResult result = FinishRow(job_, group_[i / 2].rows[i % 2], [&] { return to.head; });
+      const RowResult result = FinishRow(job_, total.rows[i], [&] { return to.head; });
       T* out = static_cast<T*>(p_.out.data) +
                p_.OutOffset(segment_.sequence.index, to.token, to.head) + gemms_.LaneFeature();
       const int features = row < rows_ ? p_.v_dim - gemms_.LaneFeature() : 0;
 #pragma unroll
       for (int j = 0; j < 2 * kFragments; ++j) {
         const int feature = gemms_.FeatureStep(j / 2, j % 2);
-        const T value =
-            static_cast<T>(group_[i / 2].values[j / 2][j % 2 * 2 + i % 2] * result.factor);
+        const T value = static_cast<T>(total.values[j / 2][j % 2 * 2 + i] * result.factor);
         ptx::StoreIf(feature < features, out + feature, reinterpret_cast<const uint16_t&>(value));
       }
       if (p_.lse && row < rows_ && WorkerThread() < 4)

@@ -35,8 +35,8 @@ __device__ __forceinline__ void CombineSlice(const PrefillJob& launch, const Wor
   const int stride = parallel.partials * kPartialWords<Layout>;
   Slice total;
   total.CombinePublished<Layout::kTileBytes / kConsumerWarps, 2, kMaxUnitSplits>(
-      words, 0, parallel.splits, stages, job.scores.scale_log2,
-      [stride](int split) { return split * stride; }, [](int) {});
+      words, 0, parallel.splits, kMaxCount, stages, job.scores.scale_log2,
+      [stride](int split) { return split * stride; }, [] {});
   const int row = kPartialRows * partial;
   const float2 factors = FinishRows(job, work, row, {{total.rows[0], total.rows[1]}}, slice == 0);
 #pragma unroll

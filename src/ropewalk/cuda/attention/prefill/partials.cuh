@@ -9,7 +9,7 @@ namespace ropewalk::cuda::prefill {
 
 // A partial of 16 rows is published in slices of 32 features, which different warps combine.
 inline constexpr int kSliceColumns = 4, kSliceFeatures = 8 * kSliceColumns;
-inline constexpr int kSliceWords = 32 * kSliceColumns + 8;
+inline constexpr int kSliceWords = PartialWords::kColumnStride * kSliceColumns + 8;
 using Slice = Partial<kSliceColumns, false>;
 
 template <class Layout>
@@ -18,7 +18,7 @@ inline constexpr int kPartialWords = Layout::kValueDim / kSliceFeatures * kSlice
 template <class Layout>
 __device__ __forceinline__ PartialWords SliceAt(const PrefillJob& launch, int partial, int slice) {
   float4* words = launch.splits.partials + partial * kPartialWords<Layout> + slice * kSliceWords;
-  return {words + Lane(), words + 32 * kSliceColumns + Lane() / 4};
+  return {words + Lane(), words + PartialWords::kColumnStride * kSliceColumns + Lane() / 4};
 }
 
 // It lies in local memory, so serial splits need no scratch.

@@ -16,12 +16,12 @@ namespace ropewalk::cuda {
 // Beyond this a head is wide: the output of a tile of rows no longer fits one warp's registers.
 inline constexpr int kMaxNarrowDim = 256;
 
-// In decode one worker combines a whole unit. It takes enough splits for one sequence to fill the
+// In decode one worker finishes a whole unit. It takes enough splits for one sequence to fill the
 // GPU, or fewer where the partials are large.
 ROPEWALK_INLINE int DecodeSplitsLog2(const AttentionParams& p, int rows, int64_t tiles) {
-  const bool lengthy = tiles > 128, wide = p.qk_dim > kMaxNarrowDim;
-  if (rows > 16 || (wide && !lengthy)) return 3;
-  return rows <= 8 && lengthy && p.num_kv_heads < 8 ? 5 : 4;
+  const bool wide = p.qk_dim > kMaxNarrowDim;
+  if (rows > 16 || (wide && tiles <= 48)) return 3;
+  return rows <= 8 && tiles > 128 && p.num_kv_heads < 8 ? 5 : 4;
 }
 
 // It combines them within groups, and then the groups. Another worker thus publishes one partial

@@ -34,9 +34,14 @@ struct Segment : KeyTiles {
     int rank, partial;  // the latter is -1 if there is none
   };
 
-  // For the worker that began the unit: who publishes what for one of its splits.
+  __device__ __forceinline__ bool UnitHas(int split) const {
+    return split * split_tiles < first_tile + key_tiles + later_tiles;
+  }
+
+  // Who publishes what for one of the unit's later splits.
   __device__ __forceinline__ Source SourceOf(uint32_t split) const {
-    const uint32_t later = split * split_tiles - key_tiles, past_range = overrun + later;
+    const uint32_t later = split * split_tiles - first_tile - key_tiles,
+                   past_range = overrun + later;
     const uint32_t own = past_range % range_tiles / split_tiles;
     return {static_cast<int>(rank + 1 + past_range / range_tiles),
             later < later_tiles ? PartialOfSplit(split - own, split) : -1};
