@@ -97,13 +97,15 @@ clean:
 	$(BIN)/python -m pip install --quiet build cmake ninja scikit-build-core $(TVM_FFI)
 	@touch $@
 
+# Every build installs into the one .venv, and so outdates the others.
 $(BUILD)/for-run: .venv/build-tools $(LIBRARY_SOURCES)
 	@echo "Building ropewalk for this machine. The first time takes some minutes."
-	@rm -f $(BUILD)/for-test
+	@rm -f build/*/for-*
 	$(INSTALL) --config-settings=cmake.define.ROPEWALK_NATIVE=ON --editable '.[models]' $(WITHOUT_NOISE)
 	@touch $@
 
 $(BUILD)/for-test: .venv/build-tools $(LIBRARY_SOURCES)
 	@echo "Building ropewalk and its tests. The first time takes some minutes, most of them for CUDA."
+	@rm -f build/*/for-*
 	$(INSTALL) --config-settings=cmake.define.ROPEWALK_TESTS=ON --editable '.[models,dev]' $(WITHOUT_NOISE)
 	@touch $@ $(BUILD)/for-run

@@ -8,7 +8,7 @@ namespace {
 
 // Sequences of up to this many packed rows are bound by memory, and take the decode kernel.
 constexpr int kMaxDecodeRows = 32;
-// One worker combines all splits of its unit, which is slow for many splits as wide as MLA's.
+// One worker combines all groups of its unit, which is slow for many splits as wide as MLA's.
 constexpr int kMaxMlaDecodeKeys = 8192;
 constexpr SplitRule kNarrowSplits{512, 64}, kWideSplits{1024, 512};
 
